@@ -1,0 +1,30 @@
+"""Learn how easily an image classifier is fooled, harden it, and prove the gain."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sagm_robust.attacks import *  # noqa: F403
+    from sagm_robust.core.attack import Attack as Attack
+    from sagm_robust.core.errors import InputError as InputError
+    from sagm_robust.core.result import Result as Result
+    from sagm_robust.core.threat import Threat as Threat
+    from sagm_robust.models import load_model as load_model
+    from sagm_robust.training.callback import AdversarialCallback as AdversarialCallback
+
+# Names load on first use: torch takes seconds to import, and `--help` and `compare` need none.
+_HOMES = {
+    "AdversarialCallback": "training.callback",
+    "Attack": "core.attack",
+    "InputError": "core.errors",
+    "Result": "core.result",
+    "Threat": "core.threat",
+    "load_model": "models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    home = _HOMES.get(name, "attacks" if name[0].isupper() else None)
+    if home and hasattr(module := import_module(f"{__name__}.{home}"), name):
+        return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,98 @@
+"""The gradient loop, and the attacks that are settings of it: FGM, FGSM, BIM, PGD, MI-FGSM."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from sagm_robust.attacks.steps import quantised
+from sagm_robust.core.attack import Attack
+from sagm_robust.core.errors import InputError, require_positive
+from sagm_robust.core.oracle import Loss, Oracle
+from sagm_robust.core.threat import unit
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(Attack):
+    """Projected gradient descent (Madry et al. 2018)."""
+
+    access = "gradients"
+
+    steps: int = 40
+    step_size: float | None = None
+    """As a share of the radius. By default the steps together cover 2.5 radii."""
+    random_start: bool = True
+    momentum: float = 0.0
+    adaptive: bool = False
+    """Take the SAGM paper's magnitude-keeping step (Eq. 11) instead of the steepest one."""
+    anneal: bool = False
+    """Shrink the step to zero along a cosine."""
+    loss: Literal["soft-margin", "margin", "cross-entropy"] = "soft-margin"
+    """The soft margin has cross-entropy's gradient direction, and keeps it on huge logits."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(steps=self.steps, step_size=self.step_size)
+        if self.loss not in (known := ("soft-margin", "margin", "cross-entropy")):
+            raise InputError(f"Unknown loss {self.loss!r}: choose from {', '.join(known)}.")
+
+    def search(self, oracle: Oracle) -> None:
+        rows = oracle.active()
+        images = oracle.clean[rows]
+        if self.random_start:
+            images += oracle.threat.random_start(oracle.draws.uniform(rows, *images.shape[1:]))
+        name = self.loss.replace("-", "_")
+        self.descend(oracle, images, rows, lambda z, own: getattr(oracle.goal[own], name)(z))
+
+    def descend(self, oracle: Oracle, images: Tensor, rows: Tensor, loss: Loss) -> None:
+        """Walk down `loss` from `images`, dropping each row as it finishes."""
+        threat, velocity = oracle.threat, torch.zeros_like(images)
+        for step in range(self.steps + 1):
+            if not (going := oracle.unfinished(rows)).all():
+                images, velocity, rows = images[going], velocity[going], rows[going]
+            if not len(rows):
+                return
+            if step == self.steps:
+                oracle.ask(images, rows)
+                return
+            answer, gradient = oracle.ask_gradient(images, rows, loss)
+            if self.momentum:
+                gradient = velocity = self.momentum * velocity + unit(gradient, "l1")
+            size = threat.eps * (self.step_size or min(1, 2.5 / self.steps))
+            if self.anneal:
+                size *= (1 + math.cos(math.pi * step / self.steps)) / 2
+            direction = quantised(gradient, threat) if self.adaptive else threat.steepest(gradient)
+            # On the 8-bit grid small steps would round away, so the walk itself stays off it.
+            here = oracle.region.relaxed(images, rows) if threat.grid else answer.images
+            images = here.sub(direction, alpha=size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BIM(PGD):
+    """The basic iterative method (Kurakin et al. 2017): PGD from the clean image."""
+
+    steps: int = 10
+    random_start: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MIFGSM(BIM):
+    """The momentum iterative method (Dong et al. 2018)."""
+
+    momentum: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FGM(BIM):
+    """The fast gradient method: one steepest step of the whole radius, in either norm."""
+
+    steps: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FGSM(FGM):
+    """The fast gradient sign method (Goodfellow et al. 2015): FGM under L∞."""
+
+    norms: ClassVar[tuple[str, ...]] = ("linf",)

@@ -1,0 +1,19 @@
+"""The SAGM paper's step rule, which its attacks and training share."""
+
+import torch
+from torch import Tensor
+
+from sagm_robust.core.threat import Threat, unit
+
+LEVELS = 3.0
+"""The paper's λ: the largest step, in base steps."""
+
+
+def quantised(direction: Tensor, threat: Threat | None = None, levels: float = LEVELS) -> Tensor:
+    """Eq. 11: whole multiples of the base step, at least one and at most `levels`, per pixel.
+
+    Under an L2 `threat` the result is scaled to size one, like `Threat.steepest`.
+    """
+    scaled = levels * unit(direction, "linf")
+    steps = torch.copysign(scaled.abs().round_().clamp_min_(1), scaled).mul_(direction != 0)
+    return unit(steps, "l2") if threat and threat.norm == "l2" else steps

@@ -1,0 +1,1 @@
+"""What every attack stands on: threat, goal, oracle and result."""

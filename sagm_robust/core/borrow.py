@@ -1,0 +1,33 @@
+"""Borrow a caller's model for an attack, and hand it back as it was."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from sagm_robust.core.scorer import Model, Scorer
+
+
+@contextmanager
+def borrowed(model: Model, device: torch.device, seed: int) -> Iterator[None]:
+    """Evaluation mode, a private seeded random state, and gradients off but available."""
+    while isinstance(model, Scorer):
+        model = model.model
+    owner = getattr(model, "__self__", model)  # a bound method stands for its module
+    modules = owner.modules() if isinstance(owner, nn.Module) else ()
+    training = [module for module in modules if module.training]
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
+            # Autocast would hand weights that it cast under no_grad to the next training step.
+            torch.clear_autocast_cache()

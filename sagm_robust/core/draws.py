@@ -1,0 +1,56 @@
+"""Random numbers that depend on the seed and the image alone, never on the batch."""
+
+import math
+import zlib
+
+import torch
+from torch import Tensor
+
+_WINDOWS = 2039
+_PRIME = 2**31 - 1
+
+
+def fingerprints(images: Tensor) -> list[int]:
+    """A 32-bit checksum of each image's pixels."""
+    return [zlib.crc32(row) for row in images.detach().flatten(1).cpu().contiguous().numpy()]
+
+
+class Draws:
+    """A stream of draws for a batch.
+
+    Each call fills one shared pool, and an image reads the window of it that its key picks. So a
+    call costs one gather, and an image's numbers depend only on how many calls came before. Code
+    whose calls may be skipped for some batches takes its own `fork`.
+    """
+
+    def __init__(self, keys: Tensor, seed: int | str) -> None:
+        self._keys, self._seed = keys % _PRIME, seed
+        self._generator = torch.Generator().manual_seed(zlib.crc32(str(seed).encode()))
+
+    @classmethod
+    def for_images(cls, images: Tensor, seed: int | str) -> "Draws":
+        return cls(torch.tensor(fingerprints(images), device=images.device), seed)
+
+    def fork(self, name: int | str) -> "Draws":
+        """An independent stream that starts afresh, the same for the same name."""
+        return Draws(self._keys, f"{self._seed}/{name}")
+
+    def uniform(self, rows: Tensor, *shape: int) -> Tensor:
+        """Draws from [0, 1), of shape `(len(rows), *shape)`."""
+        pool = torch.rand(math.prod(shape) + _WINDOWS, generator=self._generator)
+        return self._windows(pool, rows, shape)
+
+    def normal(self, rows: Tensor, *shape: int) -> Tensor:
+        """Standard normal draws, of shape `(len(rows), *shape)`."""
+        pool = torch.randn(math.prod(shape) + _WINDOWS, generator=self._generator)
+        return self._windows(pool, rows, shape)
+
+    def integers(self, rows: Tensor, high: int, *shape: int) -> Tensor:
+        """Whole numbers from 0 to `high - 1`."""
+        return (self.uniform(rows, *shape) * high).long().clamp_max_(high - 1)
+
+    def _windows(self, pool: Tensor, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+        multiplier = int(torch.randint(1, _PRIME, (), generator=self._generator))
+        starts = self._keys[rows] * multiplier % _PRIME % _WINDOWS
+        windows = pool.to(rows.device).unfold(0, math.prod(shape), 1)
+        return windows.index_select(0, starts).view(len(rows), *shape)

@@ -1,0 +1,97 @@
+"""What the attacker wants the model to say."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from sagm_robust.core.draws import Draws
+from sagm_robust.core.errors import InputError
+
+Target = Tensor | int | str | None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Any class but `labels`, or, where `targets` is given, exactly that class.
+
+    Index it with the rows that the logits belong to: `goal[rows].margin(logits)`.
+    Every loss here falls as the attack gains.
+    """
+
+    labels: Tensor
+    targets: Tensor | None = None
+
+    @classmethod
+    def choose(cls, labels: Tensor, target: Target, logits: Tensor, draws: Draws) -> "Goal":
+        """Resolve `target` (a class, one per image, "random" or "least-likely")."""
+        classes = logits.shape[1]
+        _check_classes("Labels", labels, classes)
+        if target is None:
+            return cls(labels)
+        if not isinstance(target, str):
+            targets = torch.as_tensor(target, device=labels.device).long().expand_as(labels)
+            _check_classes("Targets", targets, classes)
+            return cls(labels, targets)
+        if target == "least-likely":
+            return cls(labels, logits.scatter(1, labels[:, None], torch.inf).argmin(1))
+        if target == "random":
+            rows = torch.arange(len(labels), device=labels.device)
+            return cls(labels, (labels + 1 + draws.integers(rows, classes - 1)) % classes)
+        raise InputError(f"Unknown target {target!r}: give a class, 'random' or 'least-likely'.")
+
+    def __getitem__(self, rows: Tensor | slice) -> "Goal":
+        return Goal(self.labels[rows], None if self.targets is None else self.targets[rows])
+
+    def reached(self, predictions: Tensor) -> Tensor:
+        """The success test."""
+        return predictions != self.labels if self.targets is None else predictions == self.targets
+
+    def margin(self, logits: Tensor) -> Tensor:
+        """The lead, in logits, that is left to overcome. It is negative once the goal is met."""
+        own, others = self._split(logits)
+        return self._side * (own - others.amax(1))
+
+    def soft_margin(self, logits: Tensor) -> Tensor:
+        """`margin` with all rivals pooled: cross-entropy's direction, but it never saturates."""
+        own, others = self._split(logits)
+        return self._side * (own - others.logsumexp(1))
+
+    def cross_entropy(self, logits: Tensor) -> Tensor:
+        """The textbook loss, signed so that it falls as the attack gains."""
+        return -self._side * F.cross_entropy(logits, self._anchor, reduction="none")
+
+    def rivals(self, logits: Tensor, count: int) -> Tensor:
+        """Up to `count` classes per image whose win would meet the goal, likeliest first."""
+        if self.targets is not None:
+            return self.targets[:, None]
+        return self._split(logits)[1].topk(min(count, logits.shape[1] - 1), dim=1).indices
+
+    def margin_to(self, logits: Tensor, rival: Tensor) -> Tensor:
+        """The lead that one of `rivals` has to overcome."""
+        if self.targets is not None:
+            return self.margin(logits)
+        return (logits.gather(1, self.labels[:, None]) - logits.gather(1, rival[:, None]))[:, 0]
+
+    @property
+    def _anchor(self) -> Tensor:
+        return self.labels if self.targets is None else self.targets
+
+    @property
+    def _side(self) -> int:
+        return 1 if self.targets is None else -1
+
+    def _split(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Classes lie along dimension 1; any further dimensions are kept."""
+        anchor = self._anchor.view(-1, *[1] * (logits.ndim - 1)).expand(-1, 1, *logits.shape[2:])
+        return logits.gather(1, anchor)[:, 0], logits.scatter(1, anchor, -torch.inf)
+
+
+def _check_classes(name: str, values: Tensor, classes: int) -> None:
+    low, high = int(values.min()), int(values.max())
+    if low < 0 or high >= classes:
+        raise InputError(
+            f"{name} run from {low} to {high}, but the model has classes 0 to {classes - 1}: "
+            "check that the data belongs to this model."
+        )

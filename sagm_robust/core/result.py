@@ -1,0 +1,70 @@
+"""What an attack found: one row per image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import IntFlag
+
+import torch
+from torch import Tensor
+
+
+class Symptom(IntFlag):
+    """Signs that a model is harder to judge than it looks. They combine as bits."""
+
+    NAN_ANSWERS = 1
+    """The model returned NaN, which counts as a wrong answer."""
+    NO_GRADIENTS = 2
+    """The model gives scores only, so the figure is a black-box one."""
+    ZERO_GRADIENTS = 4
+    """The input gradient was all zero: a step such as rounding hides it."""
+    NAN_GRADIENTS = 8
+    """The input gradient held NaN or infinity."""
+    SATURATED = 16
+    """The logits are so large that softmax rounds to 0 and 1."""
+    RANDOM_ANSWERS = 32
+    """The same image got different scores on two passes."""
+    BLACK_BOX_WON = 64
+    """Queries broke an image that gradients had not."""
+    STILL_IMPROVING = 128
+    """The image held, but the attack was still gaining when it stopped."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """Tensors with one row per image, on the images' device."""
+
+    images: Tensor
+    """The best example found inside the threat; the clean image if that already met the goal."""
+    success: Tensor
+    """Whether the model's answer to `images` meets the goal."""
+    queries: Tensor
+    """Images that the model saw for this row, the clean one included."""
+    gradients: Tensor
+    """Backward passes for this row."""
+    found_at: Tensor
+    """The query count at the first success, or 0 without one."""
+    predictions: Tensor
+    """The model's class for `images`, or -1 if it returned NaN."""
+    clean_predictions: Tensor
+    targets: Tensor
+    """The class aimed at, or -1 in an untargeted run."""
+    margins: Tensor
+    """The lead in logits that was left at `images`."""
+    distances: Tensor
+    """Distance of the nearest success seen, in the threat's norm; infinite without one.
+
+    Minimal-distance attacks look beyond the radius, so this may exceed it.
+    """
+    symptoms: Tensor
+    """`Symptom` bits."""
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Result"]) -> "Result":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(torch.cat([getattr(p, field.name) for p in parts]) for field in fields(cls)))
+
+    @classmethod
+    def empty(cls, images: Tensor) -> "Result":
+        counts, sizes = images.new_zeros(0, dtype=torch.long), images.new_zeros(0)
+        return cls(images, counts.bool(), *[counts] * 6, sizes, sizes, counts)  # type: ignore[call-arg]

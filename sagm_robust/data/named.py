@@ -1,0 +1,100 @@
+"""Data sets known by name, read through torchvision, and their bundled samples."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision import datasets
+
+from sagm_robust.core.errors import InputError
+from sagm_robust.data.imageset import ImageSet
+
+Split = Literal["train", "validation", "test"]
+_SAMPLES = Path(__file__).with_name("samples")
+
+
+@dataclass(frozen=True)
+class _Source:
+    reader: type
+    folder: str
+    radii: tuple[float, float]
+    natural: bool
+    validation: int
+    """How many of the first training images are held out."""
+
+
+# MNIST's held-out images contain the bundled sample, so no model is judged on images it learnt.
+NAMED = {
+    "mnist": _Source(datasets.MNIST, "MNIST/raw", (0.3, 2.0), False, 6000),
+    "fashion-mnist": _Source(datasets.FashionMNIST, "FashionMNIST/raw", (0.1, 1.0), False, 2000),
+    "cifar10": _Source(datasets.CIFAR10, "cifar-10-batches-py", (8 / 255, 0.5), True, 2000),
+    "cifar100": _Source(datasets.CIFAR100, "cifar-100-python", (8 / 255, 0.5), True, 2000),
+}
+
+
+class AbsentError(InputError):
+    """A named data set is not in the data folder."""
+
+
+def load_named(name: str, split: Split, root: Path, *, download: bool = False) -> ImageSet:
+    source = NAMED[name]
+    folder = root / source.folder
+    if not download and not folder.is_dir():
+        raise AbsentError(f"{name} is not in {root}: add --download, or point --data-dir at it.")
+    try:
+        data = source.reader(root, train=split != "test", download=download)
+    except (RuntimeError, OSError, ValueError, EOFError, pickle.UnpicklingError) as error:
+        problem = "could not be downloaded" if download else "is incomplete or damaged"
+        raise InputError(f"{name} {problem}: put its unpacked files in {folder}.") from error
+    pixels = torch.as_tensor(data.data)
+    pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
+    classes = [text.split(" - ")[0] for text in data.classes]  # MNIST's read "0 - zero"
+    whole = _in_memory(name, source, pixels, torch.as_tensor(data.targets), classes)
+    held_out = source.validation
+    parts = {"train": slice(held_out, None), "validation": slice(held_out), "test": slice(None)}
+    return whole.subset(parts[split])
+
+
+def has_sample(name: str) -> bool:
+    return (_SAMPLES / f"{name}.npz").is_file()
+
+
+def load_sample(name: str, split: Split) -> ImageSet:
+    """The few real images that ship in the package. Only MNIST's are enough to train on."""
+    with np.load(_SAMPLES / f"{name}.npz") as file:
+        pixels, labels = torch.from_numpy(file["images"]), torch.from_numpy(file["labels"])
+        classes = file["classes"].tolist()
+    notice = f"Using a small bundled sample of {name}: add --download for the full data set."
+    whole = _in_memory(f"{name} (bundled sample)", NAMED[name], pixels, labels, classes, notice)
+    if name == "mnist":
+        parts = {"train": slice(3800), "validation": slice(3800, 4000), "test": slice(4000, None)}
+        return whole.subset(parts[split])
+    if split != "test":
+        raise AbsentError(f"The bundled {name} sample is too small to train on: add --download.")
+    return whole
+
+
+def _in_memory(
+    name: str,
+    source: _Source,
+    pixels: Tensor,
+    labels: Tensor,
+    classes: list[str],
+    notice: str | None = None,
+) -> ImageSet:
+    _, channels, height, width = pixels.shape
+    return ImageSet(
+        name=name,
+        classes=tuple(classes),
+        shape=(channels, height, width),
+        labels=labels.long(),
+        ids=torch.arange(len(labels)),
+        read=pixels.contiguous().__getitem__,
+        radii=source.radii,
+        natural=source.natural,
+        notice=notice,
+    )

@@ -1,0 +1,53 @@
+"""A network together with its normalisation and what it expects."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.spec import Spec
+from sagm_robust.models.architectures import ARCHITECTURES, SMALLEST_SIDE
+
+
+class Classifier(nn.Module):
+    """Images in [0, 1] to scores. `architecture` names a built-in network, or is None."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        spec: Spec,
+        *,
+        mean: Sequence[float] = (0.0,),
+        std: Sequence[float] = (1.0,),
+        architecture: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.network, self.spec, self.architecture = network, spec, architecture
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Any:
+        images = (images - self.mean) / self.std
+        if self.architecture:
+            images = images.contiguous(memory_format=torch.channels_last)
+        return self.network(images)
+
+
+def build(architecture: str, spec: Spec, mean: Sequence[float], std: Sequence[float]) -> Classifier:
+    """A built-in network with fresh weights, laid out channels-last."""
+    if architecture not in ARCHITECTURES:
+        raise InputError(
+            f"Unknown architecture {architecture!r}: choose from {', '.join(ARCHITECTURES)}."
+        )
+    assert spec.shape
+    assert spec.classes
+    if min(spec.shape[1:]) < (smallest := SMALLEST_SIDE[architecture]):
+        raise InputError(f"{architecture} needs images of at least {smallest}×{smallest} pixels.")
+    network = ARCHITECTURES[architecture](spec.shape, len(spec.classes))
+    network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Classifier(network, spec, mean=mean, std=std, architecture=architecture)

@@ -1,0 +1,66 @@
+"""The weight file: safetensors, with everything needed to rebuild the model in its header."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.files import atomic
+from sagm_robust.core.spec import Spec
+from sagm_robust.models.classifier import Classifier, build
+
+FORMAT_VERSION = 1
+
+
+def save_weights(model: Classifier, path: Path, *, half: bool = False) -> None:
+    """Store a built-in network. `half` rounds its matrices to 16 bits, which halves the file."""
+    tensors = {
+        name: (value.half() if half and value.ndim > 1 else value).cpu().contiguous()
+        for name, value in model.network.state_dict().items()
+    }
+    preprocessing = asdict(model.spec) | {
+        "mean": model.mean.flatten().tolist(),
+        "std": model.std.flatten().tolist(),
+    }
+    header = {
+        "format_version": str(FORMAT_VERSION),
+        "architecture": str(model.architecture),
+        "classes": json.dumps(preprocessing.pop("classes")),
+        "preprocessing": json.dumps(preprocessing),
+    }
+    with atomic(path) as scratch:
+        scratch.write_bytes(save(tensors, header))
+
+
+def load_weights(path: Path) -> Classifier:
+    """Rebuild the model in a weight file, in evaluation mode."""
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is not a whole safetensors file ({error}).") from error
+    if "architecture" not in header or "format_version" not in header:
+        raise InputError(
+            f"{path} holds weights but no architecture: "
+            f"name its factory, as in --model file.py:function --weights {path.name}."
+        )
+    if header["format_version"] != str(FORMAT_VERSION):
+        raise InputError(
+            f"{path} has format version {header['format_version']}: upgrade sagm-robust to read it."
+        )
+    try:
+        settings = json.loads(header["preprocessing"])
+        mean, std, shape = (settings.pop(name) for name in ("mean", "std", "shape"))
+        spec = Spec(shape=tuple(shape), classes=tuple(json.loads(header["classes"])), **settings)
+        with torch.random.fork_rng([]), torch.inference_mode(False):
+            model = build(header["architecture"], spec, mean, std)
+            model.network.load_state_dict(tensors)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{path} does not match its own header ({reason}).") from error
+    return model.eval()
