@@ -18,3 +18,13 @@ class Spec:
     interpolation: str = "bilinear"
     faces: bool = False
     """Whether pictures are cropped to a detected face first."""
+    squash: bool = False
+    """Whether pictures are stretched to the model's shape instead of keeping their own."""
+    aliases: tuple[str, ...] | None = None
+    """A second name for each class, such as its WordNet id."""
+    trained: bool = False
+    """Whether the outputs are fixed even if unnamed, so that a class called 7 is output 7."""
+    outputs: int | None = None
+    """How many classes a model without class names has."""
+    channels: int | None = None
+    """How many channels a model without a fixed shape takes."""

@@ -6,6 +6,7 @@ from sagm_robust.core.errors import InputError
 from sagm_robust.core.spec import Spec
 from sagm_robust.data.imageset import ImageSet
 from sagm_robust.data.named import NAMED, AbsentError, Split, has_sample, load_named, load_sample
+from sagm_robust.data.own import load_own
 
 
 def load_data(
@@ -18,6 +19,8 @@ def load_data(
     name = source or spec.dataset
     if name is None:
         raise InputError("This model names no data set: pass --dataset.")
+    if name not in NAMED and Path(name).exists():
+        return load_own(Path(name), split, spec)
     if name not in NAMED:
         raise InputError(f"Unknown data set {name!r}: choose from {', '.join(NAMED)}.")
     try:

@@ -1,0 +1,87 @@
+"""From the class names in a data set to the outputs of a model."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.imagenet import imagenet_classes
+from sagm_robust.core.spec import Spec
+
+MAX_CLASSES = 100_000
+
+
+def class_list(names: Iterable[str], spec: Spec, source: Path) -> Spec:
+    """Classes for a model that names none: numbers as they are, and names in sorted order."""
+    distinct = list({_key(name): name for name in sorted(set(names), reverse=True)}.values())
+    if len(distinct) > MAX_CLASSES:
+        raise InputError(f"{source} has over {MAX_CLASSES:,} classes, the limit: check its labels.")
+    numbers = [number for name in distinct if (number := _number(name)) is not None]
+    if len(numbers) < len(distinct):
+        distinct.sort()
+    elif spec.trained:
+        count = spec.outputs or min(max(numbers) + 1, MAX_CLASSES)
+        return Spec(classes=tuple(map(str, range(max(2, count)))))
+    else:
+        distinct = [name for _, name in sorted(zip(numbers, distinct, strict=True))]
+    if spec.outputs == 1000 and all(re.fullmatch(r"[nN]\d{8}", name) for name in distinct):
+        classes, aliases = imagenet_classes()
+        return Spec(classes=classes, aliases=aliases)
+    if spec.outputs not in (None, len(distinct)):
+        raise InputError(
+            f"The model has {spec.outputs} unnamed classes and {source} has {len(distinct)}: "
+            "list the model's classes in a classes.txt there, one a line, in its own order."
+        )
+    if len(distinct) < 2:
+        raise InputError(f"{source} has only the class {distinct[0]!r}: give at least two.")
+    return Spec(classes=tuple(distinct))
+
+
+def match(names: Iterable[str], spec: Spec, source: Path | str) -> dict[str, int]:
+    """The output for each name: by a class's name or alias in any spelling, or else by number."""
+    assert spec.classes
+    exact, loose, synonyms = defaultdict(set), defaultdict(set), defaultdict(set)
+    for index, name in (*enumerate(spec.classes), *enumerate(spec.aliases or ())):
+        exact[name].add(index)
+        loose[_key(name)].add(index)
+        for word in name.split(","):
+            synonyms[_key(word)].add(index)
+    # Where classes are themselves called 1 to 10, a stray 0 must not pass for an index.
+    by_index = all(_number(name) in (None, index) for index, name in enumerate(spec.classes))
+    outputs = {}
+    for name in sorted(set(names)):
+        candidates = exact.get(name) or loose.get(_key(name)) or synonyms.get(_key(name))
+        number = _number(name)
+        if not candidates and by_index and number is not None and number < len(spec.classes):
+            candidates = {number}
+        if not candidates:
+            raise InputError(
+                f"The class {name!r} in {source} is none of the model's ({_some(spec.classes)}): "
+                "rename or remove it."
+            )
+        if len(candidates) > 1:
+            raise InputError(
+                f"The class {name!r} in {source} fits the outputs {sorted(candidates)}: "
+                "name it by its number."
+            )
+        (outputs[name],) = candidates
+    return outputs
+
+
+def _key(name: str) -> str:
+    """A name without its case, spacing, Unicode form and leading zeros."""
+    if (number := _number(name)) is not None:
+        return str(number)
+    plain = unicodedata.normalize("NFKC", name).casefold().strip()
+    return re.sub(r"[\s_/]+|(?<=\w)-(?=\w)", " ", plain)
+
+
+def _number(name: str) -> int | None:
+    whole = re.fullmatch(r"\s*([0-9]{1,18})([.,]00?)?\s*", name)
+    return int(whole[1]) if whole else None
+
+
+def _some(classes: Sequence[str]) -> str:
+    return ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")

@@ -1,0 +1,79 @@
+"""Reads a user's images on demand, in the shape that the model expects."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.spec import Spec
+
+MAX_SIDE = 1024
+FACE_SIDE = 146
+_LARGEST_DEFAULT = 256
+_PROBES = 48
+
+
+class Reader:
+    """From ids to a batch. The first `budget` bytes of images stay in memory for later epochs."""
+
+    def __init__(
+        self, load: Callable[[int], Tensor], shape: tuple[int, int, int], budget: int
+    ) -> None:
+        self._load, self._shape, self._room = load, shape, budget
+        self._kept: dict[int, Tensor] = {}
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        images = [self._image(index) for index in ids.reshape(-1).tolist()]
+        batch = torch.stack(images) if images else torch.empty(0, dtype=torch.uint8)
+        return batch.view(*ids.shape, *self._shape)
+
+    def _image(self, index: int) -> Tensor:
+        if (image := self._kept.get(index)) is None:
+            image = self._load(index)
+            if (cost := image.nbytes + 512) <= self._room:
+                self._kept[index], self._room = image, self._room - cost
+        return image
+
+
+def choose_shape(
+    picture: Callable[[int], Image.Image], count: int, spec: Spec, source: Path
+) -> tuple[int, int, int]:
+    """The model's shape, or else that of most pictures among a few from all over the source."""
+    shape = spec.shape or _usual_shape(picture, count, spec, source)
+    if shape[0] not in (1, 3):
+        raise InputError(f"The model takes {shape[0]} channels, but pictures have 1 or 3.")
+    if not 0 < min(shape[1:]) <= max(shape[1:]) <= MAX_SIDE:
+        raise InputError(
+            f"Images of {shape[1]}×{shape[2]} are past the limits of 1 to {MAX_SIDE} pixels a "
+            "side: choose another --size."
+        )
+    return shape
+
+
+def _usual_shape(
+    picture: Callable[[int], Image.Image], count: int, spec: Spec, source: Path
+) -> tuple[int, int, int]:
+    sizes, colours, all_rgb = [], False, True
+    for index in np.unique(np.linspace(0, count - 1, _PROBES).astype(int)).tolist():
+        probe = picture(index)
+        sizes.append((probe.height, probe.width))
+        all_rgb &= probe.mode == "RGB"
+        colours = colours or (probe.mode == "RGB" and bool(np.ptp(probe, axis=2).max() > 2))
+    channels = spec.channels or (3 if all_rgb or colours else 1)
+    if spec.faces:
+        return channels, FACE_SIDE, FACE_SIDE
+    ((size, votes),) = Counter(sizes).most_common(1)
+    if 2 * votes > len(sizes) and (spec.trained or max(size) <= _LARGEST_DEFAULT):
+        return channels, *size
+    if spec.trained:
+        raise InputError(
+            f"The pictures in {source} differ in size, and the model names none: pass --size."
+        )
+    side = min(statistics.median_low(map(min, sizes)), 224)
+    return channels, side, side

@@ -1,0 +1,95 @@
+"""Models that users define in Python: a factory, a module, or a function that gives scores."""
+
+import inspect
+import sys
+import zlib
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.extras import reason
+from sagm_robust.core.spec import Spec
+
+
+class Function(nn.Module):
+    """Any function from a batch of images to scores, as a module."""
+
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, images: Tensor) -> Any:
+        return self.function(images)
+
+
+def from_factory(source: str) -> Callable[[Tensor], Any]:
+    """Run `module:name` or `file.py:name`. A function that needs an argument is the model."""
+    place, _, name = source.rpartition(":")
+    try:
+        found = attrgetter(name)(_imported(place))
+        model = found() if _is_factory(found) else found
+    except InputError:
+        raise
+    except Exception as error:  # the user's own code may raise anything
+        raise InputError(
+            f"{source} could not be built ({type(error).__name__}: {reason(error)})."
+        ) from error
+    if not callable(model):
+        raise InputError(f"{source} gave a {type(model).__name__}: make it return the model.")
+    return model
+
+
+def described(model: Callable[[Tensor], Any]) -> tuple[nn.Module, Spec]:
+    """The model as a module, and what its layers, `classes` and `input_shape` tell about it."""
+    network = model if isinstance(model, nn.Module) else Function(model)
+    layers = [part for part in network.modules() if list(part.parameters(recurse=False))]
+    first, last = (layers[0], layers[-1]) if layers else (None, None)
+    classes, shape = getattr(model, "classes", None), getattr(model, "input_shape", None)
+    if not isinstance(shape, tuple | list) or len(shape) != 3:
+        shape = None
+    return network, Spec(
+        shape=(int(shape[0]), int(shape[1]), int(shape[2])) if shape else None,
+        classes=tuple(map(str, classes)) if isinstance(classes, tuple | list) else None,
+        trained=True,
+        outputs=max(2, last.out_features) if isinstance(last, nn.Linear) else None,
+        channels=first.in_channels
+        if isinstance(first, nn.Conv2d) and first.in_channels in (1, 3)
+        else None,
+    )
+
+
+def _is_factory(found: Any) -> bool:
+    if inspect.isclass(found):
+        return True
+    if isinstance(found, nn.Module) or not callable(found):
+        return False
+    try:
+        inspect.signature(found).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def _imported(place: str) -> ModuleType:
+    """Import as `python file.py` or `python -m module` would, so that neighbours are found."""
+    path = Path(place).resolve()
+    is_file = place.endswith(".py")
+    if is_file and not path.is_file():
+        raise InputError(f"No file {place}: give the factory as path/to/file.py:function.")
+    if (folder := str(path.parent if is_file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    if not is_file:
+        return import_module(place)
+    spec = spec_from_file_location(f"factory_{zlib.crc32(bytes(path)):x}", path)
+    assert spec
+    assert spec.loader
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
