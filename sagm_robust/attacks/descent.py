@@ -1,42 +1,36 @@
 """The gradient loop, and the attacks that are settings of it: FGM, FGSM, BIM, PGD, MI-FGSM."""
 
-import math
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from sagm_robust.attacks.steps import quantised
+from sagm_robust.attacks.steps import cosine, quantised
 from sagm_robust.core.attack import Attack
-from sagm_robust.core.errors import InputError, require_positive
+from sagm_robust.core.errors import require_choice, require_positive
 from sagm_robust.core.oracle import Loss, Oracle
 from sagm_robust.core.threat import unit
 
+LossName = Literal["soft-margin", "margin", "cross-entropy", "dlr"]
+
 
 @dataclass(frozen=True, kw_only=True)
-class PGD(Attack):
-    """Projected gradient descent (Madry et al. 2018)."""
+class Descent(Attack):
+    """A walk down the gradient of a loss, inside the ball."""
 
     access = "gradients"
 
     steps: int = 40
-    step_size: float | None = None
-    """As a share of the radius. By default the steps together cover 2.5 radii."""
     random_start: bool = True
-    momentum: float = 0.0
-    adaptive: bool = False
-    """Take the SAGM paper's magnitude-keeping step (Eq. 11) instead of the steepest one."""
-    anneal: bool = False
-    """Shrink the step to zero along a cosine."""
-    loss: Literal["soft-margin", "margin", "cross-entropy"] = "soft-margin"
+    loss: LossName = "soft-margin"
     """The soft margin has cross-entropy's gradient direction, and keeps it on huge logits."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(steps=self.steps, step_size=self.step_size)
-        if self.loss not in (known := ("soft-margin", "margin", "cross-entropy")):
-            raise InputError(f"Unknown loss {self.loss!r}: choose from {', '.join(known)}.")
+        require_positive(steps=self.steps)
+        require_choice("loss", self.loss, get_args(LossName))
 
     def search(self, oracle: Oracle) -> None:
         rows = oracle.active()
@@ -46,8 +40,28 @@ class PGD(Attack):
         name = self.loss.replace("-", "_")
         self.descend(oracle, images, rows, lambda z, own: getattr(oracle.goal[own], name)(z))
 
+    @abstractmethod
     def descend(self, oracle: Oracle, images: Tensor, rows: Tensor, loss: Loss) -> None:
         """Walk down `loss` from `images`, dropping each row as it finishes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(Descent):
+    """Projected gradient descent (Madry et al. 2018)."""
+
+    step_size: float | None = None
+    """As a share of the radius. By default the steps together cover 2.5 radii."""
+    momentum: float = 0.0
+    adaptive: bool = False
+    """Take the SAGM paper's magnitude-keeping step (Eq. 11) instead of the steepest one."""
+    anneal: bool = False
+    """Shrink the step to zero along a cosine."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(step_size=self.step_size)
+
+    def descend(self, oracle: Oracle, images: Tensor, rows: Tensor, loss: Loss) -> None:
         threat, velocity = oracle.threat, torch.zeros_like(images)
         for step in range(self.steps + 1):
             if not (going := oracle.unfinished(rows)).all():
@@ -62,7 +76,7 @@ class PGD(Attack):
                 gradient = velocity = self.momentum * velocity + unit(gradient, "l1")
             size = threat.eps * (self.step_size or min(1, 2.5 / self.steps))
             if self.anneal:
-                size *= (1 + math.cos(math.pi * step / self.steps)) / 2
+                size *= cosine(step / self.steps)
             direction = quantised(gradient, threat) if self.adaptive else threat.steepest(gradient)
             # On the 8-bit grid small steps would round away, so the walk itself stays off it.
             here = oracle.region.relaxed(images, rows) if threat.grid else answer.images

@@ -1,4 +1,6 @@
-"""The SAGM paper's step rule, which its attacks and training share."""
+"""Step rules that attacks and training share."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -6,7 +8,7 @@ from torch import Tensor
 from sagm_robust.core.threat import Threat, unit
 
 LEVELS = 3.0
-"""The paper's λ: the largest step, in base steps."""
+"""The SAGM paper's λ: the largest step, in base steps."""
 
 
 def quantised(direction: Tensor, threat: Threat | None = None, levels: float = LEVELS) -> Tensor:
@@ -17,3 +19,8 @@ def quantised(direction: Tensor, threat: Threat | None = None, levels: float = L
     scaled = levels * unit(direction, "linf")
     steps = torch.copysign(scaled.abs().round_().clamp_min_(1), scaled).mul_(direction != 0)
     return unit(steps, "l2") if threat and threat.norm == "l2" else steps
+
+
+def cosine(progress: float, start: float = 1.0, end: float = 0.0) -> float:
+    """A value that falls along half a cosine as `progress` goes from 0 to 1."""
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2

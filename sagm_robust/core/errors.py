@@ -1,5 +1,7 @@
 """Errors that are the caller's to fix."""
 
+from collections.abc import Collection
+
 
 class InputError(ValueError):
     """Bad input. The message is one line that names the cause and the cure."""
@@ -14,3 +16,9 @@ def require_positive(**settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value > 0:
             raise InputError(f"{name} must be above 0, not {value}.")
+
+
+def require_choice(name: str, value: str, choices: Collection[str]) -> None:
+    """Refuse a setting that is none of its `choices`."""
+    if value not in choices:
+        raise InputError(f"Unknown {name} {value!r}: choose from {', '.join(choices)}.")

@@ -62,6 +62,17 @@ class Goal:
         """The textbook loss, signed so that it falls as the attack gains."""
         return -self._side * F.cross_entropy(logits, self._anchor, reduction="none")
 
+    def search_loss(self, logits: Tensor) -> Tensor:
+        """What random search descends best: the margin, with rivals pooled if there is a target."""
+        return self.margin(logits) if self.targets is None else self.soft_margin(logits)
+
+    def dlr(self, logits: Tensor) -> Tensor:
+        """The margin over the spread of the top three logits (Croce and Hein 2020)."""
+        if logits.shape[1] < 3:
+            return self.margin(logits)
+        top = logits.topk(3, dim=1).values
+        return self.margin(logits) / (top[:, 0] - top[:, 2] + 1e-12)
+
     def rivals(self, logits: Tensor, count: int) -> Tensor:
         """Up to `count` classes per image whose win would meet the goal, likeliest first."""
         if self.targets is not None:

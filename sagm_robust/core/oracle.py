@@ -68,6 +68,8 @@ class Oracle:
         self.note(self.rows[self.clean_predictions < 0], Symptom.NAN_ANSWERS)
         self.clean_logits = clean_logits.nan_to_num(0)
         self.best, self.best_logits = self.clean.clone(), self.clean_logits.clone()
+        self.nearest = self.clean.clone() if self.minimal else self.best
+        """The success that `distances` measures, even if it lies outside the ball."""
         self.predictions = self.clean_predictions.clone()
         self.margins = self.goal.margin(self.clean_logits)
         self.success = self.goal.reached(self.predictions)
@@ -95,6 +97,7 @@ class Oracle:
         """Query the model, and differentiate `loss` by the images.
 
         A loss with K columns gives gradients of shape (rows, K, *image) from one forward pass.
+        Pixels that the mask keeps get a zero gradient.
         """
         images = self._admit(images, rows)
         logits, gradient = self._differentiate(images, rows, loss)
@@ -108,6 +111,9 @@ class Oracle:
             self.note(rows[sizes == 0], Symptom.ZERO_GRADIENTS)
             self.note(rows[~usable & (sizes != 0)], Symptom.NAN_GRADIENTS)
             gradient = gradient.nan_to_num(0, 0, 0)
+        if self.region.mask is not None:
+            mask = self.region.mask[rows]
+            gradient = gradient * (mask if gradient.ndim == mask.ndim else mask[:, None])
         return self._record(images, logits / self.repeats, rows), gradient / self.repeats
 
     def note(self, rows: Tensor, symptom: Symptom) -> None:
@@ -183,6 +189,8 @@ class Oracle:
             distances = self.threat.distance(images, self.clean[rows])
             kept = _improvements(self.distances, rows, distances, success)
             self.distances[rows[kept]] = distances[kept]
+            if self.minimal:
+                self.nearest[rows[kept]] = images[kept]
             kept = kept[inside[kept]]
             self._keep(kept, images, logits, margins, predictions, rows)
             first = rows[kept][~self.success[rows[kept]]]

@@ -1,5 +1,7 @@
 """A threat bound to a batch: the ball, the pixel range, the mask and the 8-bit grid together."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -52,6 +54,16 @@ class Region:
         """Whether each valid image lies in the ball, give or take float rounding."""
         distance = self.threat.distance(images, self.clean[rows])
         return distance <= self.threat.eps * (1 + 1e-6) + 1e-7
+
+    def movable(self, gradient: Tensor, images: Tensor) -> Tensor:
+        """`gradient` without the pixels that a step against it would push out of [0, 1]."""
+        return gradient * ((images - gradient.sign()).clamp_(0, 1) - images).sign_().abs_()
+
+    @property
+    def planes(self) -> tuple[int, int, int]:
+        """Any image shape, read as channels, height and width."""
+        *channels, height, width = 1, *self.clean.shape[1:]
+        return math.prod(channels), height, width
 
     def _boxed(self, images: Tensor, rows: Tensor) -> Tensor:
         images = images.clamp(0, 1)

@@ -6,9 +6,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from sagm_robust.core.errors import InputError
+from sagm_robust.core.errors import InputError, require_choice
 
 ORDERS = {"linf": math.inf, "l2": 2.0, "l1": 1.0, "l0": 0.0}
+DUALS = {"linf": "l1", "l2": "l2", "l1": "linf"}
 TINY = 1e-30
 
 
@@ -50,8 +51,7 @@ class Threat:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "eps", float(self.eps))
-        if self.norm not in ORDERS:
-            raise InputError(f"Unknown norm {self.norm!r}: choose from {', '.join(ORDERS)}.")
+        require_choice("norm", self.norm, ORDERS)
         if not self.eps >= 0:
             raise InputError(f"The radius must be 0 or more, not {self.eps}.")
         if self.norm == "linf" and 1 < self.eps < math.inf:

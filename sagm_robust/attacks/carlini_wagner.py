@@ -1,0 +1,108 @@
+"""Carlini and Wagner (2017): Adam on distance plus c times the margin, with a search for c."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sagm_robust.attacks.families import Minimiser
+from sagm_robust.attacks.walkers import Walkers
+from sagm_robust.core.errors import require_positive
+from sagm_robust.core.oracle import Oracle
+from sagm_robust.core.threat import norm_of, per_image
+
+# Pixels are 0.5 + _REACH * tanh(w). At exactly 0.5, black and white lie at infinity and never move.
+_REACH = 0.55
+_EDGE = math.atanh(0.5 / _REACH)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CarliniWagner(Minimiser):
+    """The L2 attack, or under L∞ the one that penalises what exceeds a shrinking bound τ."""
+
+    steps: int = 100
+    searches: int = 5
+    """Runs of `steps` each. Between them c is bisected, or grows tenfold until one succeeds."""
+    constant: float = 1.0
+    """The first c."""
+    learning_rate: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(
+            steps=self.steps,
+            searches=self.searches,
+            constant=self.constant,
+            learning_rate=self.learning_rate,
+        )
+
+    def minimise(self, oracle: Oracle) -> None:
+        constants = torch.full_like(oracle.margins, self.constant)
+        low, high = torch.zeros_like(constants), torch.full_like(constants, torch.inf)
+        for _ in range(self.searches):
+            won = self._optimise(oracle, constants)
+            low, high = low.where(won, constants), constants.where(won, high)
+            constants = torch.where(high.isinf(), 10 * constants, (low + high) / 2)
+
+    def _optimise(self, oracle: Oracle, constants: Tensor) -> Tensor:
+        """One run of Adam. It says which rows it fooled."""
+        rows, won = oracle.active(), torch.zeros_like(oracle.success)
+        clean = oracle.clean[rows]
+        state = Walkers(
+            rows=rows, clean=clean, free=((clean - 0.5) / _REACH).atanh_(),
+            mean=torch.zeros_like(clean), square=torch.zeros_like(clean),
+            gradient=torch.zeros_like(clean), fooled=won[rows],
+            checked=torch.full_like(constants[rows], torch.inf),
+        )  # fmt: skip
+        state.lowest = state.checked
+        for step in range(1, self.steps + 1):
+            if not state.going(oracle):
+                break
+            squashed = state.free.tanh()
+            images = squashed.mul(_REACH).add_(0.5)
+            margins = _ask(oracle, state, images)
+            won[state.rows] |= state.fooled
+            cost, slope = _distance_term(oracle, state, images.sub_(state.clean))
+            weights = constants[state.rows] * ~state.fooled
+            slope.addcmul_(per_image(weights, slope), state.gradient)
+            self._adam(state, slope.mul_(squashed.square_().neg_().add_(1)), step)
+            state.lowest = state.lowest.minimum(cost + weights * margins)
+            if step % max(10, self.steps // 10) == 0:  # stop the rows that no longer gain
+                gaining, state.checked = state.lowest < 0.9999 * state.checked, state.lowest
+                state.keep(gaining)
+        return won
+
+    def _adam(self, state: Walkers, slope: Tensor, step: int) -> None:
+        state.mean.lerp_(slope, 0.1)
+        state.square.mul_(0.999).addcmul_(slope, slope, value=0.001)
+        rate = self.learning_rate * math.sqrt(1 - 0.999**step) / (1 - 0.9**step)
+        state.free.addcdiv_(state.mean, state.square.sqrt().add_(1e-10), value=-rate)
+        state.free.clamp_(-_EDGE, _EDGE)
+
+
+def _ask(oracle: Oracle, state: Walkers, images: Tensor) -> Tensor:
+    """Update `fooled` and `gradient`, and return the margins.
+
+    Past the boundary the margin term is flat, so those rows skip the backward pass. One that has
+    just crossed back takes a step on its last gradient.
+    """
+    margins = images.new_empty(len(images))
+    past, before = state.fooled.nonzero()[:, 0], (~state.fooled).nonzero()[:, 0]
+    if len(past):
+        answer = oracle.ask(images[past], state.rows[past])
+        margins[past], state.fooled[past] = answer.margins, answer.success
+    if len(before):
+        answer, state.gradient[before] = oracle.ask_gradient(
+            images[before], state.rows[before], lambda z, own: oracle.goal[own].margin(z)
+        )
+        margins[before], state.fooled[before] = answer.margins, answer.success
+    return margins
+
+
+def _distance_term(oracle: Oracle, state: Walkers, delta: Tensor) -> tuple[Tensor, Tensor]:
+    """The objective's distance term, and its gradient. τ is 0.9 of the nearest success so far."""
+    if oracle.threat.norm == "l2":
+        return norm_of(delta, "l2").square(), 2 * delta
+    excess = delta - oracle.threat.shrink(delta, 0.9 * oracle.distances[state.rows])
+    return norm_of(excess, "l1"), excess.sign()

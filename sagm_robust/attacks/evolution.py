@@ -1,0 +1,65 @@
+"""Differential evolution over a population for each image, as the SAGM paper states it.
+
+Populations have shape (images, individuals, values), and fitness (images, individuals).
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sagm_robust.attacks.families import BlackBox
+from sagm_robust.core.draws import Draws
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.oracle import Oracle
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evolution(BlackBox):
+    """A black-box attack that sends a whole generation to the model at once."""
+
+    population: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.population < 4:
+            raise InputError(f"A population of {self.population} cannot breed: give 4 or more.")
+
+    @property
+    def footprint(self) -> int:  # type: ignore[override]
+        return 16 * self.population
+
+
+def pick(population: Tensor, members: Tensor) -> Tensor:
+    """Each image's individuals at `members`, which has shape (images, count)."""
+    return population[torch.arange(len(members), device=members.device)[:, None], members]
+
+
+def mutate(population: Tensor, scale: Tensor | float, draws: Draws, rows: Tensor) -> Tensor:
+    """Eq. 16: for each individual, one other plus `scale` times the difference of two more."""
+    size = population.shape[1]
+    lots = draws.uniform(rows, size, size) + torch.eye(size, device=rows.device)
+    others = lots.topk(3, largest=False).indices
+    base, plus, minus = (pick(population, members) for members in others.unbind(2))
+    return plus.sub_(minus).mul_(scale).add_(base)
+
+
+def cross(
+    population: Tensor, mutants: Tensor, rate: Tensor | float, draws: Draws, rows: Tensor
+) -> Tensor:
+    """Eq. 18: take each value from the mutant at `rate`, and at least one."""
+    _, size, values = population.shape
+    taken = draws.uniform(rows, size, values) < rate
+    taken.scatter_(2, draws.integers(rows, values, size, 1), True)
+    return mutants.where(taken, population)
+
+
+def confidence_gaps(oracle: Oracle, images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Query a population: the images as the threat allows them, and Eq. 3 for each.
+
+    Probabilities are taken in double precision, where they saturate later.
+    """
+    owners = rows.repeat_interleave(images.shape[1])
+    answer = oracle.ask(images.reshape(-1, *oracle.clean.shape[1:]), owners)
+    gaps = oracle.goal[owners].margin(answer.logits.double().softmax(1))
+    return answer.images.view(images.shape), gaps.view(images.shape[:2])

@@ -1,0 +1,144 @@
+"""Square Attack (Andriushchenko et al. 2020): random search, one square window at a time."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from sagm_robust.attacks.families import BlackBox, climb, climbers
+from sagm_robust.attacks.walkers import Walkers
+from sagm_robust.core.errors import require_positive
+from sagm_robust.core.oracle import Oracle
+from sagm_robust.core.threat import unit
+
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+"""The steps, out of 10,000, after which the window's area halves."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Square(BlackBox):
+    """The schedule of window sizes is stretched to fit `queries`."""
+
+    p_init: float = 0.8
+    """The share of the image that the first windows cover."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(p_init=self.p_init)
+
+    def side(self, step: int, height: int, width: int) -> int:
+        """The side of the window at `step`."""
+        share = self.p_init / 2 ** bisect_left(_HALVINGS, step * 10_000 // self.queries)
+        return max(1, round(math.sqrt(share * height * width)))
+
+    def search(self, oracle: Oracle) -> None:
+        start, move = (_stripes, _repaint) if oracle.threat.norm == "linf" else (_tiles, _shift)
+        state = climbers(oracle)
+        climb(oracle, state, start(oracle, state.rows))
+        for step in count():
+            if not state.going(oracle):
+                return
+            climb(oracle, state, move(oracle, state, self.side(step, *oracle.region.planes[1:])))
+
+
+def _signs(uniform: Tensor) -> Tensor:
+    return torch.where(uniform < 0.5, -1.0, 1.0)
+
+
+def _window(oracle: Oracle, corner: Tensor, side: int) -> Tensor:
+    """Pixel indices, (rows, channels, area), of the windows that uniform `corner` draws place."""
+    channels, height, width = oracle.region.planes
+    down, across = (
+        (corner[:, axis, None] * (size - min(side, size) + 1)).long()
+        + torch.arange(min(side, size), device=corner.device)
+        for axis, size in enumerate((height, width))
+    )
+    pixels = down[:, :, None] * width + across[:, None]
+    return pixels.view(len(corner), 1, -1).expand(-1, channels, -1)
+
+
+def _stripes(oracle: Oracle, rows: Tensor) -> Tensor:
+    """The L∞ start: vertical stripes."""
+    channels, height, width = oracle.region.planes
+    stripes = oracle.threat.eps * _signs(oracle.draws.uniform(rows, channels, 1, width))
+    return oracle.clean[rows].view(-1, channels, height, width) + stripes
+
+
+def _repaint(oracle: Oracle, state: Walkers, side: int) -> Tensor:
+    """The L∞ move: push each channel of a window to one edge of the ball."""
+    channels = oracle.region.planes[0]
+    draws = oracle.draws.uniform(state.rows, 2 + 2 * channels)
+    window, (colour, change) = _window(oracle, draws, side), draws[:, 2:, None].chunk(2, 1)
+    images, lower, upper = (
+        tensor.view(len(draws), channels, -1)
+        for tensor in (
+            state.images,
+            oracle.region.lower[state.rows],
+            oracle.region.upper[state.rows],
+        )
+    )
+    old, lower, upper = (tensor.gather(2, window) for tensor in (images, lower, upper))
+    # As in the paper's own code, a colour that would change nothing is not worth a query.
+    same = (lower.lerp(upper, (colour < 0.5).to(old)) - old).abs().amax((1, 2), True) < 1e-6
+    flipped = same & (change <= change.amin(1, True).clamp_min(0.5))
+    return images.scatter(2, window, lower.lerp(upper, ((colour < 0.5) ^ flipped).to(old)))
+
+
+@lru_cache(64)
+def _bumps(height: int, width: int) -> Tensor:
+    """The paper's η: a peak above a trough, each falling away in concentric rectangles."""
+
+    def peak(rows: int) -> Tensor:
+        down, across = ((torch.arange(size) - size // 2).abs() for size in (rows, width))
+        rings = torch.arange(1, max(rows, width) // 2 + 2).double() ** -2
+        levels = rings.flip(0).cumsum(0).flip(0)[torch.maximum(down[:, None], across)]
+        return levels / levels.norm().clamp_min(1e-30)
+
+    both = torch.cat([peak(height // 2), -peak(height - height // 2)])
+    return both / both.norm()
+
+
+def _turned_bumps(turn: Tensor, height: int, width: int) -> Tensor:
+    """η upright, or on its side where the uniform draw `turn` says so."""
+    upright, turned = _bumps(height, width).to(turn), _bumps(width, height).T.to(turn)
+    return upright.where(turn[..., None, None] < 0.5, turned)
+
+
+def _tiles(oracle: Oracle, rows: Tensor) -> Tensor:
+    """The L2 start: about five by five tiles of η, with random signs."""
+    channels, height, width = oracle.region.planes
+    tall, wide = max(1, height // 5), max(1, width // 5)
+    draws = oracle.draws.uniform(rows, 1 + channels, height // tall, width // wide)
+    tiles = _turned_bumps(draws[:, :1], tall, wide) * _signs(draws[:, 1:, :, :, None, None])
+    tiles = tiles.transpose(3, 4).flatten(4).flatten(2, 3)
+    below, beside = height % tall, width % wide
+    margins = (beside // 2, beside - beside // 2, below // 2, below - below // 2)
+    clean = oracle.clean[rows]
+    delta = torch.nn.functional.pad(tiles, margins).reshape(clean.shape)
+    return clean + oracle.threat.eps * unit(delta, "l2")
+
+
+def _shift(oracle: Oracle, state: Walkers, side: int) -> Tensor:
+    """The L2 move: empty one window, and spend its length and any slack on η in another."""
+    channels, height, width = oracle.region.planes
+    side, eps = max(3, side | 1), oracle.threat.eps
+    draws = oracle.draws.uniform(state.rows, 5 + channels)
+    gaining, losing = _window(oracle, draws, side), _window(oracle, draws[:, 2:], side)
+    clean = oracle.clean[state.rows].view(len(draws), channels, -1)
+    delta = state.images.view(clean.shape) - clean
+
+    bumps = _turned_bumps(draws[:, 4], min(side, height), min(side, width)).flatten(1)
+    patch = bumps[:, None] * _signs(draws[:, 5:, None]) + _directions(delta.gather(2, gaining))
+    before = delta.square().sum(2, True)
+    delta.scatter_(2, losing, 0).scatter_(2, gaining, 0)
+    slack = (eps**2 - before.sum(1, True)).clamp_min(0) / channels
+    length = (slack + before - delta.square().sum(2, True)).clamp_min(0).sqrt()
+    return clean + eps * unit(delta.scatter_(2, gaining, length * _directions(patch)), "l2")
+
+
+def _directions(patches: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(patches, dim=2)

@@ -1,0 +1,31 @@
+"""An attack's per-image state, which shrinks as images finish."""
+
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from sagm_robust.core.oracle import Oracle
+from sagm_robust.core.threat import per_image
+
+
+class Walkers(SimpleNamespace):
+    """Named tensors with one entry for each of `rows`."""
+
+    rows: Tensor
+
+    def going(self, oracle: Oracle, cost: int = 1) -> bool:
+        """Drop the rows that are finished or cannot afford `cost` queries; are any left?"""
+        return self.keep(oracle.unfinished(self.rows, cost))
+
+    def keep(self, wanted: Tensor) -> bool:
+        """Drop all but the `wanted` rows; are any left?"""
+        if not wanted.all():
+            places = wanted.nonzero()[:, 0]
+            vars(self).update({name: value[places] for name, value in vars(self).items()})
+        return len(self.rows) > 0
+
+    def adopt(self, chosen: Tensor, **values: Tensor) -> None:
+        """Replace the named tensors' entries where `chosen`."""
+        for name, value in values.items():
+            setattr(self, name, torch.where(per_image(chosen, value), value, getattr(self, name)))
