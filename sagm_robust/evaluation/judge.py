@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sagm_robust.core.attack import Attack
-from sagm_robust.core.result import Result
+from sagm_robust.core.result import Result, Symptom
 from sagm_robust.core.scorer import Model, Scorer
 from sagm_robust.core.threat import Threat
 
@@ -20,6 +20,8 @@ class Judgement:
     """Whether the model gets each clean image right."""
     robust: Tensor
     """Whether each image is right when clean and survives every attack."""
+    trusted: tuple[str, ...] = ()
+    """The attacks that the verdict rests on."""
 
 
 def judge(
@@ -30,11 +32,20 @@ def judge(
     attacks: Mapping[str, Attack],
     **options: Any,
 ) -> Judgement:
-    """Run each attack on the batch. `options` are those of `Attack.__call__`."""
+    """Run each attack on the batch. `options` are those of `Attack.__call__`.
+
+    If an attack found that the model answers at random, only its averaged answers count: the
+    others may have been lucky. A targeted attack also breaks an image by any other wrong answer.
+    """
     scorer = model if isinstance(model, Scorer) else Scorer(model)
     results = {
         name: attack(scorer, images, labels, threat, **options) for name, attack in attacks.items()
     }
-    correct = next(iter(results.values())).clean_predictions == labels
-    broken = torch.stack([result.success for result in results.values()]).any(0)
-    return Judgement(results, correct, correct & ~broken)
+    trusted = tuple(
+        name
+        for name, result in results.items()
+        if (result.symptoms & int(Symptom.RANDOM_ANSWERS)).any()
+    ) or tuple(results)
+    correct = results[trusted[0]].clean_predictions == labels
+    held = torch.stack([results[name].predictions == labels for name in trusted]).all(0)
+    return Judgement(results, correct, correct & held, trusted)

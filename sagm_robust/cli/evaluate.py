@@ -1,0 +1,172 @@
+"""`sagm-robust evaluate`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from sagm_robust.cli import options
+from sagm_robust.core.errors import InputError, require_choice, require_positive
+from sagm_robust.core.spec import Spec
+
+if TYPE_CHECKING:
+    from sagm_robust.core.attack import Attack
+
+
+def _own(text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="Your own model", **more)
+
+
+def _attack(text: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="Attacks", **more)
+
+
+def evaluate(
+    model: Annotated[
+        str,
+        Option(
+            help="A shipped name, a weight or ONNX file, file.py:function, a hub name or a URL.",
+            metavar="NAME|PATH",
+        ),
+    ],
+    dataset: options.Dataset = None,
+    data_dir: options.DataDir = options.DATA_DIR,
+    download: options.Download = False,
+    norm: options.Norm = "linf",
+    eps: options.Eps = None,
+    limit: Annotated[
+        int | None, Option(help="How many images.", show_default="100 to 500, by their size")
+    ] = None,
+    seed: options.Seed = 0,
+    save_images: Annotated[
+        bool, Option("--save-images", help="Save adversarial examples as PNG.")
+    ] = False,
+    fail_under: Annotated[
+        str | None,
+        Option(help="Exit with 1 if robust accuracy is below this: 0.8 or 80%.", metavar="SHARE"),
+    ] = None,
+    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/...")] = None,
+    attack: Annotated[
+        list[str] | None, _attack("Such as pgd; repeatable.", show_default="audit and sagm")
+    ] = None,
+    queries: Annotated[int | None, _attack("Each attack's budget per image.")] = None,
+    effort: Annotated[float | None, _attack("Scales the audit's work.", show_default="1")] = None,
+    target: Annotated[str | None, _attack("Aim at a class, random or least-likely.")] = None,
+    prior: Annotated[str | None, _attack("A model to guide SAGM.", metavar="MODEL")] = None,
+    minimal: Annotated[bool, _attack("SAGM goes on to shrink the change.", "--minimal")] = False,
+    adaptive: Annotated[bool, _attack("PGD and kin take the paper's step.", "--adaptive")] = False,
+    mask: Annotated[Path | None, _attack("A picture, white where pixels may change.")] = None,
+    grid: Annotated[bool, _attack("Keep to whole 8-bit pixel values.", "--grid")] = False,
+    weights: Annotated[Path | None, _own("Weights for a file.py:function model.")] = None,
+    mean: Annotated[str | None, _own("Its input's mean, such as 0.485,0.456,0.406.")] = None,
+    std: Annotated[str | None, _own("Its input's standard deviation.")] = None,
+    size: Annotated[int | None, _own("Resize pictures to this many pixels a side.")] = None,
+    faces: Annotated[bool, _own("Crop pictures to the detected face.", "--faces")] = False,
+    batch_size: Annotated[int | None, _own("The most images in one call of the model.")] = None,
+    rate: Annotated[float | None, _own("The most requests per second to a server.")] = None,
+    allow_chance: Annotated[
+        bool, _own("Go on even if clean accuracy is near chance.", "--allow-chance")
+    ] = False,
+    accelerator: options.Accelerator = "auto",
+    devices: options.Devices = "1",
+    nodes: options.Nodes = 1,
+) -> None:
+    """Measure how easily a model is fooled. Repeat the command to resume an interrupted run."""
+    radius, floor = options.parse_radius(eps), _share(fail_under)
+    normalisation: Any = {"mean": _numbers("--mean", mean), "std": _numbers("--std", std)}
+    require_positive(size=size, limit=limit)
+    if radius is None and norm in ("l0", "l1"):
+        raise InputError(f"There is no usual {norm} radius: pass --eps.")
+
+    from sagm_robust.core.threat import Threat
+    from sagm_robust.data import load_data
+    from sagm_robust.evaluation.mask import read_mask
+    from sagm_robust.evaluation.team import is_leader
+    from sagm_robust.models import load_model
+    from sagm_robust.models.fast import fast
+    from sagm_robust.report import evaluating, terminal
+
+    threat = Threat(norm, radius or 0, grid=grid)
+    attacks = _attacks(
+        attack,
+        queries=queries,
+        effort=effort,
+        minimal=minimal or None,
+        adaptive=adaptive or None,
+        prior=fast(load_model(prior, download=download)) if prior else None,
+    )
+    network = load_model(model, weights=weights, download=download, rate=rate, **normalisation)
+    spec = _resized(network.spec, size, faces)
+    data = load_data(dataset, "test", spec, data_dir=data_dir, download=download)
+    with _stopping():
+        run = evaluating.evaluate(
+            network, data, replace(threat, eps=data.radius(norm)) if radius is None else threat,
+            attacks=attacks, out=out, name=f"{model} ({weights})" if weights else model,
+            dataset=dataset, accelerator=accelerator, devices=devices, nodes=nodes, limit=limit,
+            seed=seed, target=target, mask=read_mask(mask, data.shape) if mask else None,
+            batch_size=batch_size, save_images=save_images, allow_chance=allow_chance,
+        )  # fmt: skip
+    if run.robust_accuracy < floor and is_leader():
+        text = f"Failed: robust accuracy {run.robust_accuracy:.2%} is under {floor:.2%}."
+        terminal.say(text, "bold red", stderr=True)
+        raise Exit(1)
+
+
+def _attacks(names: list[str] | None, **settings: Any) -> dict[str, "Attack"]:
+    from sagm_robust.attacks import ATTACKS, make_attack
+    from sagm_robust.evaluation.plan import DEFAULT_ATTACKS
+
+    chosen = names or DEFAULT_ATTACKS
+    for name in chosen:
+        require_choice("attack", name, ATTACKS)
+    for key, value in settings.items():
+        takers = [name for name, kind in ATTACKS.items() if key in {f.name for f in fields(kind)}]
+        if value is not None and not set(takers) & set(chosen):
+            raise InputError(f"No chosen attack takes --{key}: it is for {', '.join(takers)}.")
+    return {name: make_attack(name, **settings) for name in chosen}
+
+
+def _resized(spec: Spec, size: int | None, faces: bool) -> Spec:
+    if size:
+        spec = replace(
+            spec, shape=(spec.shape[0] if spec.shape else spec.channels or 3, size, size)
+        )
+    return replace(spec, faces=True) if faces else spec
+
+
+@contextmanager
+def _stopping() -> Iterator[None]:
+    """Say what a stopped run has kept. Of several processes, only the leader says it."""
+    from sagm_robust.evaluation.team import is_leader
+    from sagm_robust.report.terminal import say
+
+    try:
+        yield
+    except (KeyboardInterrupt, InputError, OSError) as error:
+        kept = getattr(error, "__notes__", [])
+        if not is_leader():
+            raise Exit(0) from None  # Lightning answers any other code by killing the leader
+        if isinstance(error, KeyboardInterrupt):
+            say(" ".join(["Stopped.", *kept]), stderr=True)
+            raise Exit(130) from None
+        raise InputError(" ".join([str(error), *kept])) from error
+
+
+def _share(text: str | None) -> float:
+    try:
+        share = float(f"{text[:-1]}e-2" if text.endswith("%") else text) if text is not None else 0
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1:
+        raise InputError(f"--fail-under {text} is not a share from 0 to 1: write 0.8 or 80%.")
+    return share
+
+
+def _numbers(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"{flag} {text} is not a list of numbers: write 0.5,0.5,0.5.") from None

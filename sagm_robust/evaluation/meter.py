@@ -1,0 +1,38 @@
+"""Counts every image that reaches the model, whoever sends it."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor, nn
+
+from sagm_robust.core.scorer import Model, main_output
+
+
+class Meter(nn.Module):
+    """`seconds` is the time inside the model, backward passes included. It is exact on a CPU."""
+
+    def __init__(self, model: Model, tick: Callable[[int], None] = lambda _: None) -> None:
+        super().__init__()
+        self.model, self.tick = model, tick
+        owner = getattr(model, "__self__", None)  # a bound method's module must be borrowed too
+        self.owner = owner if isinstance(owner, nn.Module) else None
+        self.queries, self.seconds, self._since = 0, 0.0, 0.0
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.requires_grad:
+            images.register_hook(self._stop)
+        self._start()
+        scores = main_output(self.model(images))
+        self._stop()
+        if scores.requires_grad:
+            scores.register_hook(self._start)
+        self.queries += len(images)
+        self.tick(len(images))
+        return scores
+
+    def _start(self, *_: Any) -> None:
+        self._since = perf_counter()
+
+    def _stop(self, *_: Any) -> None:
+        self.seconds += perf_counter() - self._since

@@ -1,0 +1,16 @@
+"""How small a change is enough, for images that an attack has already broken."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sagm_robust.attacks.fmn import FMN
+from sagm_robust.core.scorer import Scorer
+from sagm_robust.core.threat import Threat
+
+
+def nearest_failures(
+    scorer: Scorer, clean: Tensor, labels: Tensor, threat: Threat, options: dict[str, Any]
+) -> Tensor:
+    """An upper bound on each image's distance to a wrong answer; infinite if none was found."""
+    return FMN(steps=12)(scorer, clean, labels, threat, **options).distances

@@ -1,0 +1,81 @@
+"""Line charts, as SVG."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+
+from sagm_robust.evaluation.store import Run
+from sagm_robust.report.words import NORMS, printable, radius
+
+Line = tuple[str, np.ndarray, np.ndarray]
+
+_COLOURS = ["#2158b8", "#c2570c", "#17794a", "#8a3ab0", "#b42318", "#0e7c8a", "#596273"]
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "sagm-robust",
+    "text.parse_math": False,  # names are users' text
+    "text.usetex": False,
+    "font.size": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#98a1b0",
+    "axes.grid": True,
+    "grid.color": "#e6e9ee",
+    "axes.prop_cycle": matplotlib.cycler(linestyle=["-", "--", ":"])
+    * matplotlib.cycler(color=_COLOURS),
+}
+
+
+def success_chart(run: Run) -> bytes | None:
+    """For each attack, the share of correct images that it had broken after so many queries."""
+    rows, names = run.rows, run.summary["attacks"]
+    if not (tried := rows["correct"]).any() or not run.summary["threat"]["eps"]:
+        return None
+    most = max(10, *(rows[f"{name}_queries"].max() for name in names))
+    queries = np.unique(np.geomspace(1, most, 200).round())
+    lines = []
+    for name in names:
+        found = np.sort(rows[f"{name}_found_at"][tried & rows[f"{name}_success"]])
+        lines.append((name, queries, np.searchsorted(found, queries, "right") / tried.sum()))
+    return _chart(lines, "Queries per image", "Images broken", log=True)
+
+
+def radius_chart(runs: dict[str, Run]) -> bytes | None:
+    """Accuracy against radius, if every run measured it."""
+    if not all(run.summary["curve"] for run in runs.values()):
+        return None
+    threat = next(iter(runs.values())).summary["threat"]
+    levels = radius(threat).endswith("/255")
+    lines = [
+        (name, np.array(curve["radii"]) * (255 if levels else 1), np.array(curve["accuracy"]))
+        for name, curve in ((name, run.summary["curve"]) for name, run in runs.items())
+    ]
+    across = f"Largest change allowed ({NORMS[threat['norm']]}{', of 255' if levels else ''})"
+    return _chart(lines, across, "Accuracy, at most", log=False)
+
+
+def _chart(lines: Sequence[Line], across: str, up: str, *, log: bool) -> bytes:
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(4.8, 3.2))
+        axes = figure.add_axes((0.16, 0.16, 0.79, 0.8))
+        drawstyle = "steps-post" if log else "default"
+        handles = [
+            axes.plot(x, y, linewidth=2.2, drawstyle=drawstyle, clip_on=False, zorder=3)[0]
+            for _, x, y in lines
+        ]
+        axes.set(xlabel=across, ylabel=up, ylim=(0, 1), xscale="log" if log else "linear")
+        axes.margins(x=0)
+        axes.minorticks_off()
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+        if names := [printable(name) for name, *_ in lines if name]:
+            axes.legend(handles, names, edgecolor="none", ncols=1 + len(names) // 7)
+        svg = io.BytesIO()
+        FigureCanvasSVG(figure).print_svg(svg, metadata={"Date": None})
+    return svg.getvalue()

@@ -1,0 +1,90 @@
+"""The whole of `evaluate`, for Python."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from sagm_robust.attacks import make_attack
+from sagm_robust.core.attack import Attack
+from sagm_robust.core.scorer import Model
+from sagm_robust.core.spec import Spec
+from sagm_robust.core.threat import Threat
+from sagm_robust.data import load_data
+from sagm_robust.data.imageset import ImageSet
+from sagm_robust.evaluation import runner
+from sagm_robust.evaluation.plan import DEFAULT_ATTACKS, Plan
+from sagm_robust.evaluation.store import Run
+from sagm_robust.evaluation.team import Team, is_leader
+from sagm_robust.models import load_model
+from sagm_robust.report import terminal
+from sagm_robust.report.pages import write_report
+from sagm_robust.report.spreadsheet import write_spreadsheet
+
+
+def evaluate(
+    model: Model | str | Path,
+    data: ImageSet | str | Path | None = None,
+    threat: Threat | None = None,
+    *,
+    attacks: Mapping[str, Attack] | None = None,
+    data_dir: str | Path = "data",
+    out: str | Path | None = None,
+    name: str | None = None,
+    dataset: str | None = None,
+    accelerator: str = "auto",
+    devices: int | str = 1,
+    nodes: int = 1,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Judge a model, and write report.html, report.json and samples.csv.
+
+    `model` and `data` are objects, or what `load_model` and `load_data` take. `name` and `dataset`
+    are what the report calls them. `settings` are the other fields of `Plan`, such as `limit`.
+    """
+    if isinstance(model, str | Path):
+        name, model = name or str(model), load_model(model)
+    spec = getattr(model, "spec", None)
+    spec = spec if isinstance(spec, Spec) else Spec(trained=True)
+    if not isinstance(data, ImageSet):
+        dataset = None if data is None else str(data)
+        data = load_data(dataset, "test", spec, data_dir=Path(data_dir))
+    plan = Plan(
+        threat=threat or Threat("linf", data.radius("linf")),
+        attacks={key: make_attack(key) for key in DEFAULT_ATTACKS} if attacks is None else attacks,
+        **settings,
+    )
+    if accelerator == "auto" and not isinstance(model, nn.Module):
+        accelerator = "cpu"  # a function's weights cannot be moved
+    team = Team.launch(accelerator, devices, nodes)
+    speaks = is_leader() and not quiet
+    if speaks:
+        terminal.say(data.notice, "yellow")
+    with terminal.progress_display(visible=speaks) as progress:
+        run = runner.run(
+            model,
+            data,
+            plan,
+            name=_public(name or getattr(model, "__name__", type(model).__name__)),
+            dataset=dataset or (None if data.notice else spec.dataset),
+            out=Path(out) if out else None,
+            team=team,
+            publish=_publish,
+            progress=progress,
+        )
+    if speaks:
+        terminal.show_run(run)
+    return run
+
+
+def _publish(run: Run) -> None:
+    write_spreadsheet(run)
+    write_report(run)
+
+
+def _public(name: str) -> str:
+    """A server's address without the parts that may hold a secret."""
+    return re.sub(r"(?<=://).*@|[?#].*", "", name) if "://" in name else name

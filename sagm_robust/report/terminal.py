@@ -1,0 +1,111 @@
+"""Runs and comparisons in the terminal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from sagm_robust.evaluation.store import PAGE, Record, Run
+from sagm_robust.report import tables, words
+
+_COLOURS = {"good": "green", "mixed": "yellow", "bad": "red"}
+_LOG_EVERY = 30  # seconds
+
+
+def say(text: str | None, style: str | None = None, *, stderr: bool = False) -> None:
+    """Print one line, which is never read as markup."""
+    if text is not None:
+        _console(stderr).print(words.printable(text), style=style, soft_wrap=True)
+
+
+def show_run(run: Run) -> None:
+    summary = run.summary
+    say(f"{summary['model']['name']} on {summary['images']:,} images of {summary['data']['name']}")
+    say(words.threat_meaning(summary))
+    _table(tables.attack_rates(summary))
+    _table(tables.attack_sizes(summary))
+    _verdict(words.verdict(summary))
+    for title, key in ("Clean accuracy ", "clean"), ("Robust accuracy", "robust"):
+        share, interval = words.percent(summary[f"{key}_accuracy"]), summary[f"{key}_interval"]
+        say(f"{title} {share:>6}  (95% interval {words.span(interval)})", "bold")
+    say(words.examples(summary))
+    _close(summary, words.advice(summary), run.folder / PAGE)
+
+
+def show_comparison(comparison: Record, notice: str | None, page: Path) -> None:
+    say(notice, "yellow")
+    say(
+        f"{comparison['before']} → {comparison['after']} on the same {comparison['images']:,} "
+        f"images, at {words.threat_name(comparison['threat'])}"
+    )
+    _table(tables.class_changes(comparison))
+    if (count := len(comparison["by_class"])) > tables.MOST_CLASSES:
+        say(f"These are the {tables.MOST_CLASSES} weakest of {count:,} classes.")
+    _table(tables.changes(comparison))
+    _verdict(words.change_verdict(comparison))
+    for kind in "fixed", "broken":
+        names = comparison[kind]
+        listed = f": {', '.join(names[:5])}{', ...' if len(names) > 5 else ''}" if names else ""
+        say(f"Images {kind} ({len(names):,}){listed}")
+    _close(comparison, words.change_advice(comparison), page)
+
+
+@contextmanager
+def progress_display(*, visible: bool) -> Iterator[Callable[[int, int, int], None]]:
+    """A bar on a terminal. A log gets a line now and then."""
+    console, sent, logged = _console(stderr=True), 0, -float("inf")
+    bar = progress.Progress(
+        progress.SpinnerColumn(),
+        progress.BarColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not (visible and console.is_terminal),
+    )
+    task = bar.add_task("Checking the images and the model", total=None)
+
+    def update(done: int, total: int, queries: int) -> None:
+        nonlocal sent, logged
+        sent += queries
+        text = f"{done:,} of {total:,} images done, {sent:,} queries"
+        if not bar.disable:
+            bar.update(task, completed=done, total=total, description=text)
+        elif visible and monotonic() - logged > _LOG_EVERY:
+            logged = monotonic()
+            say(text, stderr=True)
+
+    with bar:
+        yield update
+
+
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def _table(grid: tables.Grid) -> None:
+    table = Table(box=box.ROUNDED)
+    for index, title in enumerate(grid[0]):
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in grid[1:]:
+        table.add_row(*map(words.printable, row))
+    _console().print(table)
+
+
+def _verdict(verdict: words.Verdict) -> None:
+    say(verdict.title, f"bold {_COLOURS[verdict.tone]}")
+
+
+def _close(summary: Record, advice: words.Advice, page: Path) -> None:
+    for check in summary["checks"]:
+        count = f" ({check['images']:,} of the images)" if check["images"] else ""
+        kind, style = ("Warning", "yellow") if check["weakens"] else ("Note", None)
+        say(f"{kind}: {check['title']}{count}. {check['text']}", style)
+    say(f"Report: {page}")
+    say(f"Next: {advice.text}")
+    say(advice.command and f"  {advice.command}")
