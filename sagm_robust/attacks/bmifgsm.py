@@ -13,10 +13,10 @@ from sagm_robust.core.oracle import Oracle
 
 @dataclass(frozen=True, kw_only=True)
 class BMIFGSM(Evolution):
-    """The stages share `queries` equally. A budget of 100,001 gives the paper's 100 generations."""
+    """The stages share `queries`. The paper's own size is `population=100, queries=100_001`."""
 
     queries: int = 10_000
-    population: int = 100
+    population: int = 20
     stages: int = 10
     scale: float = 1.0
     """F, the weight of the difference in a mutation."""

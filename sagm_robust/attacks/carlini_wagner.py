@@ -27,6 +27,8 @@ class CarliniWagner(Minimiser):
     constant: float = 1.0
     """The first c."""
     learning_rate: float = 0.01
+    refresh: int = 4
+    """Steps per gradient. They are short, so the margin is taken as linear in between."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,6 +36,7 @@ class CarliniWagner(Minimiser):
             steps=self.steps,
             searches=self.searches,
             constant=self.constant,
+            refresh=self.refresh,
             learning_rate=self.learning_rate,
         )
 
@@ -52,7 +55,6 @@ class CarliniWagner(Minimiser):
         state = Walkers(
             rows=rows, clean=clean, free=((clean - 0.5) / _REACH).atanh_(),
             mean=torch.zeros_like(clean), square=torch.zeros_like(clean),
-            gradient=torch.zeros_like(clean), fooled=won[rows],
             checked=torch.full_like(constants[rows], torch.inf),
         )  # fmt: skip
         state.lowest = state.checked
@@ -61,10 +63,14 @@ class CarliniWagner(Minimiser):
                 break
             squashed = state.free.tanh()
             images = squashed.mul(_REACH).add_(0.5)
-            margins = _ask(oracle, state, images)
-            won[state.rows] |= state.fooled
+            if fresh := (step - 1) % self.refresh == 0:
+                _linearise(oracle, state, images)
+            margins = state.offset + _dot(state.gradient, images)
+            if not fresh:
+                _confirm(oracle, state, images, margins)
+            won[state.rows] |= margins < 0
             cost, slope = _distance_term(oracle, state, images.sub_(state.clean))
-            weights = constants[state.rows] * ~state.fooled
+            weights = constants[state.rows] * (margins >= 0)
             slope.addcmul_(per_image(weights, slope), state.gradient)
             self._adam(state, slope.mul_(squashed.square_().neg_().add_(1)), step)
             state.lowest = state.lowest.minimum(cost + weights * margins)
@@ -81,23 +87,25 @@ class CarliniWagner(Minimiser):
         state.free.clamp_(-_EDGE, _EDGE)
 
 
-def _ask(oracle: Oracle, state: Walkers, images: Tensor) -> Tensor:
-    """Update `fooled` and `gradient`, and return the margins.
+def _linearise(oracle: Oracle, state: Walkers, images: Tensor) -> None:
+    """Take the margin's gradient, and the offset that makes it a plane through this answer."""
+    answer, state.gradient = oracle.ask_gradient(
+        images, state.rows, lambda z, own: oracle.goal[own].margin(z)
+    )
+    state.offset = answer.margins - _dot(state.gradient, images)
 
-    Past the boundary the margin term is flat, so those rows skip the backward pass. One that has
-    just crossed back takes a step on its last gradient.
-    """
-    margins = images.new_empty(len(images))
-    past, before = state.fooled.nonzero()[:, 0], (~state.fooled).nonzero()[:, 0]
-    if len(past):
-        answer = oracle.ask(images[past], state.rows[past])
-        margins[past], state.fooled[past] = answer.margins, answer.success
-    if len(before):
-        answer, state.gradient[before] = oracle.ask_gradient(
-            images[before], state.rows[before], lambda z, own: oracle.goal[own].margin(z)
-        )
-        margins[before], state.fooled[before] = answer.margins, answer.success
-    return margins
+
+def _confirm(oracle: Oracle, state: Walkers, images: Tensor, margins: Tensor) -> None:
+    """Ask about the images that the plane takes for a new nearest success, and correct it."""
+    nearer = oracle.threat.distance(images, state.clean) < oracle.distances[state.rows]
+    if len(places := (nearer & (margins < 0)).nonzero()[:, 0]):
+        errors = oracle.ask(images[places], state.rows[places]).margins - margins[places]
+        state.offset[places] += errors
+        margins[places] += errors
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).flatten(1).sum(1)
 
 
 def _distance_term(oracle: Oracle, state: Walkers, delta: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sagm_robust.attacks.steps import cosine, quantised
+from sagm_robust.attacks.walkers import Walkers
 from sagm_robust.core.attack import Attack
 from sagm_robust.core.errors import require_choice, require_positive
 from sagm_robust.core.oracle import Loss, Oracle
@@ -62,25 +63,24 @@ class PGD(Descent):
         require_positive(step_size=self.step_size)
 
     def descend(self, oracle: Oracle, images: Tensor, rows: Tensor, loss: Loss) -> None:
-        threat, velocity = oracle.threat, torch.zeros_like(images)
-        for step in range(self.steps + 1):
-            if not (going := oracle.unfinished(rows)).all():
-                images, velocity, rows = images[going], velocity[going], rows[going]
-            if not len(rows):
+        threat, state = oracle.threat, Walkers(rows=rows, images=images)
+        if self.momentum:
+            state.velocity = torch.zeros_like(images)
+        for step in range(self.steps):
+            if not state.going(oracle):
                 return
-            if step == self.steps:
-                oracle.ask(images, rows)
-                return
-            answer, gradient = oracle.ask_gradient(images, rows, loss)
+            answer, gradient = oracle.ask_gradient(state.images, state.rows, loss)
             if self.momentum:
-                gradient = velocity = self.momentum * velocity + unit(gradient, "l1")
+                gradient = state.velocity.mul_(self.momentum).add_(unit(gradient, "l1"))
             size = threat.eps * (self.step_size or min(1, 2.5 / self.steps))
             if self.anneal:
                 size *= cosine(step / self.steps)
             direction = quantised(gradient, threat) if self.adaptive else threat.steepest(gradient)
             # On the 8-bit grid small steps would round away, so the walk itself stays off it.
-            here = oracle.region.relaxed(images, rows) if threat.grid else answer.images
-            images = here.sub(direction, alpha=size)
+            here = oracle.region.relaxed(state.images, state.rows) if threat.grid else answer.images
+            state.images = here.sub(direction, alpha=size)
+        if state.going(oracle):
+            oracle.ask(state.images, state.rows)
 
 
 @dataclass(frozen=True, kw_only=True)

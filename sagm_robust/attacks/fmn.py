@@ -14,7 +14,7 @@ from sagm_robust.core.errors import require_positive
 from sagm_robust.core.oracle import Answer, Oracle
 from sagm_robust.core.threat import DUALS, ORDERS, TINY, norm_of, unit
 
-_STEP_SIZES = {"linf": 10.0, "l2": 1.0, "l1": 1.0, "l0": 3.0}
+STEP_SIZES = {"linf": 3.0, "l2": 1.0, "l1": 3.0, "l0": 3.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class FMN(Minimiser):
         rows, threat = oracle.active(), oracle.threat
         clean = oracle.clean[rows]
         state = Walkers(rows=rows, clean=clean, images=clean, radii=clean.new_zeros(len(rows)))
-        first = self.step_size or _STEP_SIZES[threat.norm]
+        first = self.step_size or STEP_SIZES[threat.norm]
         for step in range(self.steps):
             if not state.going(oracle):
                 return

@@ -52,13 +52,16 @@ def _signs(uniform: Tensor) -> Tensor:
 def _window(oracle: Oracle, corner: Tensor, side: int) -> Tensor:
     """Pixel indices, (rows, channels, area), of the windows that uniform `corner` draws place."""
     channels, height, width = oracle.region.planes
-    down, across = (
-        (corner[:, axis, None] * (size - min(side, size) + 1)).long()
-        + torch.arange(min(side, size), device=corner.device)
-        for axis, size in enumerate((height, width))
-    )
-    pixels = down[:, :, None] * width + across[:, None]
-    return pixels.view(len(corner), 1, -1).expand(-1, channels, -1)
+    tall, wide = min(side, height), min(side, width)
+    places = corner.new_tensor([height - tall + 1, width - wide + 1])
+    top, left = (corner[:, :2] * places).long().unbind(1)
+    pixels = left.add(top, alpha=width)[:, None, None] + _offsets(tall, wide, width, corner.device)
+    return pixels.expand(-1, channels, -1)
+
+
+@lru_cache(64)
+def _offsets(tall: int, wide: int, width: int, device: torch.device) -> Tensor:
+    return torch.arange(tall * width, device=device).view(tall, width)[:, :wide].flatten()
 
 
 def _stripes(oracle: Oracle, rows: Tensor) -> Tensor:
@@ -73,19 +76,13 @@ def _repaint(oracle: Oracle, state: Walkers, side: int) -> Tensor:
     channels = oracle.region.planes[0]
     draws = oracle.draws.uniform(state.rows, 2 + 2 * channels)
     window, (colour, change) = _window(oracle, draws, side), draws[:, 2:, None].chunk(2, 1)
-    images, lower, upper = (
-        tensor.view(len(draws), channels, -1)
-        for tensor in (
-            state.images,
-            oracle.region.lower[state.rows],
-            oracle.region.upper[state.rows],
-        )
-    )
-    old, lower, upper = (tensor.gather(2, window) for tensor in (images, lower, upper))
+    images = state.images.view(len(draws), channels, -1)
+    old, push = images.gather(2, window), oracle.threat.eps * _signs(colour)
+    clean = oracle.clean.index_select(0, state.rows).view(images.shape).gather(2, window)
     # As in the paper's own code, a colour that would change nothing is not worth a query.
-    same = (lower.lerp(upper, (colour < 0.5).to(old)) - old).abs().amax((1, 2), True) < 1e-6
+    same = (clean + push).clamp_(0, 1).sub_(old).abs_().amax((1, 2), True) < 1e-6
     flipped = same & (change <= change.amin(1, True).clamp_min(0.5))
-    return images.scatter(2, window, lower.lerp(upper, ((colour < 0.5) ^ flipped).to(old)))
+    return images.scatter(2, window, clean + torch.where(flipped, -push, push))
 
 
 @lru_cache(64)
@@ -99,7 +96,7 @@ def _bumps(height: int, width: int) -> Tensor:
         return levels / levels.norm().clamp_min(1e-30)
 
     both = torch.cat([peak(height // 2), -peak(height - height // 2)])
-    return both / both.norm()
+    return (both / both.norm()).float()
 
 
 def _turned_bumps(turn: Tensor, height: int, width: int) -> Tensor:
@@ -128,7 +125,7 @@ def _shift(oracle: Oracle, state: Walkers, side: int) -> Tensor:
     side, eps = max(3, side | 1), oracle.threat.eps
     draws = oracle.draws.uniform(state.rows, 5 + channels)
     gaining, losing = _window(oracle, draws, side), _window(oracle, draws[:, 2:], side)
-    clean = oracle.clean[state.rows].view(len(draws), channels, -1)
+    clean = oracle.clean.index_select(0, state.rows).view(len(draws), channels, -1)
     delta = state.images.view(clean.shape) - clean
 
     bumps = _turned_bumps(draws[:, 4], min(side, height), min(side, width)).flatten(1)
@@ -137,8 +134,9 @@ def _shift(oracle: Oracle, state: Walkers, side: int) -> Tensor:
     delta.scatter_(2, losing, 0).scatter_(2, gaining, 0)
     slack = (eps**2 - before.sum(1, True)).clamp_min(0) / channels
     length = (slack + before - delta.square().sum(2, True)).clamp_min(0).sqrt()
-    return clean + eps * unit(delta.scatter_(2, gaining, length * _directions(patch)), "l2")
+    delta.scatter_(2, gaining, length * _directions(patch))
+    return clean.add_(_directions(delta.flatten(1)).view(clean.shape), alpha=eps)
 
 
 def _directions(patches: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(patches, dim=2)
+    return patches / torch.linalg.vector_norm(patches, dim=-1, keepdim=True).add_(1e-12)

@@ -22,7 +22,7 @@ class Walkers(SimpleNamespace):
         """Drop all but the `wanted` rows; are any left?"""
         if not wanted.all():
             places = wanted.nonzero()[:, 0]
-            vars(self).update({name: value[places] for name, value in vars(self).items()})
+            vars(self).update({name: x.index_select(0, places) for name, x in vars(self).items()})
         return len(self.rows) > 0
 
     def adopt(self, chosen: Tensor, **values: Tensor) -> None:

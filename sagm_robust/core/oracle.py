@@ -91,7 +91,7 @@ class Oracle:
         logits = self._logits(images)
         for _ in range(self.repeats - 1):
             logits += self._logits(images)
-        return self._record(images, logits / self.repeats, rows)
+        return self._record(images, self._averaged(logits), rows)
 
     def ask_gradient(self, images: Tensor, rows: Tensor, loss: Loss) -> tuple[Answer, Tensor]:
         """Query the model, and differentiate `loss` by the images.
@@ -114,7 +114,7 @@ class Oracle:
         if self.region.mask is not None:
             mask = self.region.mask[rows]
             gradient = gradient * (mask if gradient.ndim == mask.ndim else mask[:, None])
-        return self._record(images, logits / self.repeats, rows), gradient / self.repeats
+        return self._record(images, self._averaged(logits), rows), self._averaged(gradient)
 
     def note(self, rows: Tensor, symptom: Symptom) -> None:
         self.symptoms[rows] |= int(symptom)
@@ -143,9 +143,14 @@ class Oracle:
         images = images.detach().to(self.clean.dtype).nan_to_num(0.5)
         return (self.region.valid if self.minimal else self.region.project)(images, rows)
 
+    def _averaged(self, total: Tensor) -> Tensor:
+        return total if self.repeats == 1 else total / self.repeats
+
     def _logits(self, images: Tensor) -> Tensor:
         if not len(images):
             return self.clean_logits[:0].clone()
+        if len(images) <= self.batch_size:
+            return self.scorer(images)
         return torch.cat([self.scorer(chunk) for chunk in images.split(self.batch_size)])
 
     def _differentiate(self, images: Tensor, rows: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
@@ -179,36 +184,36 @@ class Oracle:
             logits = logits.where(~unanswered[:, None], self.clean_logits[rows])
         margins, success = goal.margin(logits), goal.reached(predictions)
 
-        failed, inside = ~success & ~self.success[rows], success
-        if self.minimal:
+        failed, inside = ~(success | self.success[rows]), success
+        if self.minimal and self.threat.eps < torch.inf:
             allowed = self.region.contains(images, rows)
             failed, inside = failed & allowed, success & allowed
         kept = _improvements(self.margins, rows, margins, failed)
-        self._keep(kept, images, logits, margins, predictions, rows)
+        self._keep(kept, rows, images, logits, margins, predictions)
         if success.any():
-            distances = self.threat.distance(images, self.clean[rows])
+            distances = self.threat.distance(images, self.clean.index_select(0, rows))
             kept = _improvements(self.distances, rows, distances, success)
             self.distances[rows[kept]] = distances[kept]
             if self.minimal:
-                self.nearest[rows[kept]] = images[kept]
-            kept = kept[inside[kept]]
-            self._keep(kept, images, logits, margins, predictions, rows)
-            first = rows[kept][~self.success[rows[kept]]]
+                self.nearest.index_copy_(0, rows[kept], images.index_select(0, kept))
+                kept = kept[inside[kept]]
+            self._keep(kept, rows, images, logits, margins, predictions)
+            first = rows[kept]
+            first = first[~self.success[first]]
             self.found_at[first], self.success[first] = self.queries[first], True
         return Answer(images, logits, margins, success)
 
-    def _keep(self, kept: Tensor, *request: Tensor) -> None:
-        if len(kept):
-            *values, rows = (column[kept] for column in request)
-            stores = self.best, self.best_logits, self.margins, self.predictions
-            for store, value in zip(stores, values, strict=True):
-                store[rows] = value
+    def _keep(self, kept: Tensor, rows: Tensor, *answer: Tensor) -> None:
+        if kept.numel():
+            rows, stores = rows[kept], (self.best, self.best_logits, self.margins, self.predictions)
+            for store, values in zip(stores, answer, strict=True):
+                store.index_copy_(0, rows, values.index_select(0, kept))
 
 
 def _improvements(records: Tensor, rows: Tensor, values: Tensor, eligible: Tensor) -> Tensor:
     """Positions, at most one per row, of the eligible values that beat their row's record."""
     places = (eligible & (values < records[rows])).nonzero()[:, 0]
-    if len(places) < 2:
+    if places.numel() < 2 or rows.diff().min() > 0:
         return places
     rows, values = rows[places], values[places]
     lowest = records.scatter_reduce(0, rows, values, "amin")[rows] == values

@@ -42,9 +42,9 @@ class Region:
     def relaxed(self, images: Tensor, rows: Tensor) -> Tensor:
         """Like `project`, but free of the 8-bit grid."""
         if self.threat.norm == "linf":
-            return images.clamp(self.lower[rows], self.upper[rows])
-        clean = self.clean[rows]
-        return (clean + self.threat.shrink(self._boxed(images, rows) - clean)).clamp_(0, 1)
+            return images.clamp(self.lower.index_select(0, rows), self.upper.index_select(0, rows))
+        clean = self.clean.index_select(0, rows)
+        return self.threat.shrink(self._boxed(images, rows).sub_(clean)).add_(clean).clamp_(0, 1)
 
     def valid(self, images: Tensor, rows: Tensor) -> Tensor:
         """Like `project`, but at any distance: only the pixel range, mask and grid apply."""
@@ -52,7 +52,7 @@ class Region:
 
     def contains(self, images: Tensor, rows: Tensor) -> Tensor:
         """Whether each valid image lies in the ball, give or take float rounding."""
-        distance = self.threat.distance(images, self.clean[rows])
+        distance = self.threat.distance(images, self.clean.index_select(0, rows))
         return distance <= self.threat.eps * (1 + 1e-6) + 1e-7
 
     def movable(self, gradient: Tensor, images: Tensor) -> Tensor:
