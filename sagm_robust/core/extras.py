@@ -17,7 +17,7 @@ def optional(module: str, extra: str) -> Any:
         ) from error
 
 
-def reason(error: BaseException) -> str:
+def reason(error: BaseException | str) -> str:
     """Another library's complaint, cut down to fit in a one-line error."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 200 else f"{text[:200]}..."

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sagm_robust.core.errors import InputError
-from sagm_robust.data.listing import SPLITS, Entry, check_count
+from sagm_robust.data.labels import listed_classes
+from sagm_robust.data.listing import SPLITS, Entry, Listing, check_count
 from sagm_robust.data.named import Split
-from sagm_robust.data.pictures import is_picture
+from sagm_robust.data.pictures import is_picture, read_picture
 
 _LITTER = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "__pycache__"}
 _DEEPEST = 8
 
 
-def list_folders(root: Path) -> tuple[list[Entry], list[str]]:
-    """Every picture with its class, and the names of all class folders, even empty ones."""
+def list_folders(root: Path) -> Listing:
+    """Every picture with its class. Hidden files and other kinds of file are left out."""
     tops = _folders(root)
     parts: list[tuple[str, Split | None]] = [
         (f"{top}/", SPLITS[top.casefold()])
@@ -33,7 +34,13 @@ def list_folders(root: Path) -> tuple[list[Entry], list[str]]:
             f"{root} has no pictures in class folders: lay it out as {root / 'CLASS' / '1.png'}, "
             "or give a CSV of paths and labels."
         )
-    return entries, names
+    return Listing(
+        path=root,
+        entries=entries,
+        picture=lambda at: read_picture(root / entries[at].name),
+        classes=listed_classes(root),
+        empty_classes=tuple(set(names) - {entry.label for entry in entries}),
+    )
 
 
 def _visible(folder: Path) -> list[os.DirEntry]:

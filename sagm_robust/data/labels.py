@@ -13,9 +13,23 @@ from sagm_robust.core.spec import Spec
 MAX_CLASSES = 100_000
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it with that encoding.") from None
+
+
+def listed_classes(folder: Path) -> tuple[str, ...] | None:
+    """The names in the folder's classes.txt, if it has one."""
+    if not (path := folder / "classes.txt").is_file():
+        return None
+    return tuple(filter(None, map(str.strip, read_text(path).splitlines()))) or None
+
+
 def class_list(names: Iterable[str], spec: Spec, source: Path) -> Spec:
     """Classes for a model that names none: numbers as they are, and names in sorted order."""
-    distinct = list({_key(name): name for name in sorted(set(names), reverse=True)}.values())
+    distinct = list({plain(name): name for name in sorted(set(names), reverse=True)}.values())
     if len(distinct) > MAX_CLASSES:
         raise InputError(f"{source} has over {MAX_CLASSES:,} classes, the limit: check its labels.")
     numbers = [number for name in distinct if (number := _number(name)) is not None]
@@ -39,27 +53,29 @@ def class_list(names: Iterable[str], spec: Spec, source: Path) -> Spec:
     return Spec(classes=tuple(distinct))
 
 
-def match(names: Iterable[str], spec: Spec, source: Path | str) -> dict[str, int]:
+def match(
+    names: Iterable[str], spec: Spec, source: Path | str, *, numbers: bool = True
+) -> dict[str, int]:
     """The output for each name: by a class's name or alias in any spelling, or else by number."""
     assert spec.classes
     exact, loose, synonyms = defaultdict(set), defaultdict(set), defaultdict(set)
     for index, name in (*enumerate(spec.classes), *enumerate(spec.aliases or ())):
         exact[name].add(index)
-        loose[_key(name)].add(index)
+        loose[plain(name)].add(index)
         for word in name.split(","):
-            synonyms[_key(word)].add(index)
+            synonyms[plain(word)].add(index)
     # Where classes are themselves called 1 to 10, a stray 0 must not pass for an index.
-    by_index = all(_number(name) in (None, index) for index, name in enumerate(spec.classes))
+    numbers &= all(_number(name) in (None, index) for index, name in enumerate(spec.classes))
     outputs = {}
     for name in sorted(set(names)):
-        candidates = exact.get(name) or loose.get(_key(name)) or synonyms.get(_key(name))
+        candidates = exact.get(name) or loose.get(plain(name)) or synonyms.get(plain(name))
         number = _number(name)
-        if not candidates and by_index and number is not None and number < len(spec.classes):
+        if not candidates and numbers and number is not None and number < len(spec.classes):
             candidates = {number}
         if not candidates:
             raise InputError(
                 f"The class {name!r} in {source} is none of the model's ({_some(spec.classes)}): "
-                "rename or remove it."
+                "rename it, or give data that belongs to this model."
             )
         if len(candidates) > 1:
             raise InputError(
@@ -70,12 +86,12 @@ def match(names: Iterable[str], spec: Spec, source: Path | str) -> dict[str, int
     return outputs
 
 
-def _key(name: str) -> str:
+def plain(name: str) -> str:
     """A name without its case, spacing, Unicode form and leading zeros."""
     if (number := _number(name)) is not None:
         return str(number)
-    plain = unicodedata.normalize("NFKC", name).casefold().strip()
-    return re.sub(r"[\s_/]+|(?<=\w)-(?=\w)", " ", plain)
+    folded = unicodedata.normalize("NFKC", name).casefold().strip()
+    return re.sub(r"[\s_/]+|(?<=\w)-(?=\w)", " ", folded)
 
 
 def _number(name: str) -> int | None:

@@ -3,15 +3,14 @@
 import statistics
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from sagm_robust.core.errors import InputError
 from sagm_robust.core.spec import Spec
+from sagm_robust.data.listing import Listing
 
 MAX_SIDE = 1024
 FACE_SIDE = 146
@@ -41,11 +40,9 @@ class Reader:
         return image
 
 
-def choose_shape(
-    picture: Callable[[int], Image.Image], count: int, spec: Spec, source: Path
-) -> tuple[int, int, int]:
+def choose_shape(listing: Listing, spec: Spec) -> tuple[int, int, int]:
     """The model's shape, or else that of most pictures among a few from all over the source."""
-    shape = spec.shape or _usual_shape(picture, count, spec, source)
+    shape = spec.shape or _usual_shape(listing, spec)
     if shape[0] not in (1, 3):
         raise InputError(f"The model takes {shape[0]} channels, but pictures have 1 or 3.")
     if not 0 < min(shape[1:]) <= max(shape[1:]) <= MAX_SIDE:
@@ -56,15 +53,14 @@ def choose_shape(
     return shape
 
 
-def _usual_shape(
-    picture: Callable[[int], Image.Image], count: int, spec: Spec, source: Path
-) -> tuple[int, int, int]:
+def _usual_shape(listing: Listing, spec: Spec) -> tuple[int, int, int]:
     sizes, colours, all_rgb = [], False, True
-    for index in np.unique(np.linspace(0, count - 1, _PROBES).astype(int)).tolist():
-        probe = picture(index)
+    for index in np.unique(np.linspace(0, len(listing.entries) - 1, _PROBES).astype(int)).tolist():
+        probe = listing.picture(index)
         sizes.append((probe.height, probe.width))
         all_rgb &= probe.mode == "RGB"
-        colours = colours or (probe.mode == "RGB" and bool(np.ptp(probe, axis=2).max() > 2))
+        if probe.mode == "RGB" and not colours:
+            colours = bool(np.ptp(np.asarray(probe.resize((32, 32))), axis=2).max() > 2)
     channels = spec.channels or (3 if all_rgb or colours else 1)
     if spec.faces:
         return channels, FACE_SIDE, FACE_SIDE
@@ -73,7 +69,7 @@ def _usual_shape(
         return channels, *size
     if spec.trained:
         raise InputError(
-            f"The pictures in {source} differ in size, and the model names none: pass --size."
+            f"The pictures in {listing.path} differ in size, and the model names none: pass --size."
         )
     side = min(statistics.median_low(map(min, sizes)), 224)
     return channels, side, side

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,8 +13,11 @@ from sagm_robust.core.errors import InputError, require_positive
 from sagm_robust.core.scorer import Model
 from sagm_robust.core.spec import Spec
 from sagm_robust.models.classifier import Classifier
+from sagm_robust.models.exported import Exported
 from sagm_robust.models.factory import described, from_factory
 from sagm_robust.models.hub import from_hub, from_hub_folder
+from sagm_robust.models.onnx import Onnx
+from sagm_robust.models.served import Served
 from sagm_robust.models.shipped import shipped
 from sagm_robust.models.state import load_state
 from sagm_robust.models.weights import load_weights
@@ -53,6 +57,9 @@ def load_model(
 def _resolve(
     source: str | Model, download: bool, rate: float | None
 ) -> Classifier | tuple[nn.Module, Spec]:
+    if isinstance(source, str) and source.lower().startswith(("http://", "https://")):
+        served = Served(source, rate)
+        return served, served.spec
     if rate is not None:
         raise InputError("--rate limits the requests to a server: drop it for a local model.")
     if not isinstance(source, str):
@@ -77,6 +84,9 @@ def _resolve(
 
 def _from_file(path: Path) -> Classifier | tuple[nn.Module, Spec]:
     suffix = path.suffix.lower()
+    if suffix in (".onnx", ".pt2"):
+        network = Onnx(path) if suffix == ".onnx" else Exported(path)
+        return network, network.spec
     if suffix == ".py":
         raise InputError(f"Name the function that builds the model, as in {path}:build.")
     if suffix in (".pt", ".pth", ".ckpt", ".bin", ".pkl"):
@@ -90,11 +100,18 @@ def _from_file(path: Path) -> Classifier | tuple[nn.Module, Spec]:
 def _normalised(
     network: nn.Module, spec: Spec, mean: Sequence[float] | None, std: Sequence[float] | None
 ) -> Classifier:
+    raw = isinstance(network, Onnx | Served | Exported) and network.port.dtype == torch.uint8
+    if raw and (mean is not None or std is not None):
+        raise InputError("This model takes 8-bit pixels as they are: drop --mean and --std.")
     mean, std = (0.0,) if mean is None else mean, (1.0,) if std is None else std
     channels = (spec.shape[0] if spec.shape else spec.channels) or max(len(mean), len(std))
     if not {len(mean), len(std)} <= {1, channels}:
-        raise InputError(f"--mean and --std take one value, or one for each of {channels} channels.")
+        raise InputError(
+            f"--mean and --std take one value, or one for each of {channels} channels."
+        )
     if not all(map(math.isfinite, (*mean, *std))):
         raise InputError("--mean and --std take finite numbers.")
     require_positive(std=min(std))
+    if channels > 1:
+        spec = replace(spec, channels=channels)
     return Classifier(network, spec, mean=mean, std=std)
