@@ -30,7 +30,7 @@ def scene(size, *heads):
 def test_the_crop_is_a_square_round_the_largest_face(size, heads):
     left, top, right, bottom = faces.find_face(scene(size, *heads))
     x, y, side = heads[0]
-    assert right - left == bottom - top == pytest.approx(0.6 * side, rel=0.3)
+    assert right - left == bottom - top == pytest.approx(0.7 * side, rel=0.3)
     assert (left + right) / 2 == pytest.approx(x + side / 2, abs=0.1 * side)
     assert (top + bottom) / 2 == pytest.approx(y + side / 2, abs=0.1 * side)
 

@@ -20,6 +20,8 @@ class Spec:
     """Whether pictures are cropped to a detected face first."""
     squash: bool = False
     """Whether pictures are stretched to the model's shape instead of keeping their own."""
+    crop_floor: bool = False
+    """Whether the centre crop's offset is rounded down, as transformers does it."""
     aliases: tuple[str, ...] | None = None
     """A second name for each class, such as its WordNet id."""
     trained: bool = False

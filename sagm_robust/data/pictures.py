@@ -1,5 +1,6 @@
 """From a picture file, as cameras and scanners leave it, to the pixels that a model expects."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,7 +45,7 @@ def read_picture(path: Path) -> Image.Image:
 
 
 def fit(picture: Image.Image, spec: Spec) -> Tensor:
-    """Resize and centre-crop as timm and torchvision do. A picture of the right size is kept."""
+    """Resize and centre-crop as the model's own library does. A picture of the right size is kept."""
     assert spec.shape
     channels, height, width = spec.shape
     picture = picture.convert("L" if channels == 1 else "RGB")
@@ -56,7 +57,9 @@ def fit(picture: Image.Image, spec: Spec) -> Tensor:
         if size[0] * size[1] > MAX_PIXELS:  # a long strip: drop its ends before it is enlarged
             return fit(F.center_crop(picture, [min(picture.size)] * 2), spec)
         picture = F.resize(picture, size, InterpolationMode(spec.interpolation))
-        picture = F.center_crop(picture, [height, width])
+        whole = math.floor if spec.crop_floor else round
+        top, left = whole((size[0] - height) / 2), whole((size[1] - width) / 2)
+        picture = F.crop(picture, top, left, height, width)
     return F.pil_to_tensor(picture).to(torch.uint8)
 
 

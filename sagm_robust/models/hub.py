@@ -107,5 +107,9 @@ def _geometry(settings: dict[str, Any], channels: int) -> Spec:
         crop, height, width = window["height"] / height, window["height"], window["width"]
     interpolation = _FILTERS[int(settings["resample"])]
     return Spec(
-        shape=(channels, height, width), crop=crop, squash=squash, interpolation=interpolation
+        shape=(channels, height, width),
+        crop=crop,
+        crop_floor=True,
+        squash=squash,
+        interpolation=interpolation,
     )
