@@ -15,6 +15,7 @@ from sagm_robust.core.threat import norm_of, per_image
 # Pixels are 0.5 + _REACH * tanh(w). At exactly 0.5, black and white lie at infinity and never move.
 _REACH = 0.55
 _EDGE = math.atanh(0.5 / _REACH)
+_SLOWEST = 1 / 32  # a row halves its pace whenever it stalls, and stops at this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,7 @@ class CarliniWagner(Minimiser):
             mean=torch.zeros_like(clean), square=torch.zeros_like(clean),
             checked=torch.full_like(constants[rows], torch.inf),
         )  # fmt: skip
-        state.lowest = state.checked
+        state.lowest, state.pace = state.checked, torch.ones_like(state.checked)
         for step in range(1, self.steps + 1):
             if not state.going(oracle):
                 break
@@ -74,16 +75,18 @@ class CarliniWagner(Minimiser):
             slope.addcmul_(per_image(weights, slope), state.gradient)
             self._adam(state, slope.mul_(squashed.square_().neg_().add_(1)), step)
             state.lowest = state.lowest.minimum(cost + weights * margins)
-            if step % max(10, self.steps // 10) == 0:  # stop the rows that no longer gain
+            if step % max(10, self.steps // 10) == 0:
                 gaining, state.checked = state.lowest < 0.9999 * state.checked, state.lowest
-                state.keep(gaining)
+                state.pace = state.pace.where(gaining, state.pace / 2)
+                state.keep(state.pace > _SLOWEST)
         return won
 
     def _adam(self, state: Walkers, slope: Tensor, step: int) -> None:
         state.mean.lerp_(slope, 0.1)
         state.square.mul_(0.999).addcmul_(slope, slope, value=0.001)
         rate = self.learning_rate * math.sqrt(1 - 0.999**step) / (1 - 0.9**step)
-        state.free.addcdiv_(state.mean, state.square.sqrt().add_(1e-10), value=-rate)
+        damping = state.square.sqrt().add_(1e-10).div_(per_image(state.pace, slope))
+        state.free.addcdiv_(state.mean, damping, value=-rate)
         state.free.clamp_(-_EDGE, _EDGE)
 
 

@@ -101,6 +101,8 @@ def evaluate(
     network = load_model(model, weights=weights, download=download, rate=rate, **normalisation)
     spec = _resized(network.spec, size, faces)
     data = load_data(dataset, "test", spec, data_dir=data_dir, download=download)
+    if size and data.shape[1:] != (size, size):
+        raise InputError(f"{data.name} has a fixed size: --size is for your own pictures.")
     with _stopping():
         run = evaluating.evaluate(
             network, data, replace(threat, eps=data.radius(norm)) if radius is None else threat,

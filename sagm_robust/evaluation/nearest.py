@@ -8,9 +8,11 @@ from sagm_robust.attacks.fmn import FMN
 from sagm_robust.core.scorer import Scorer
 from sagm_robust.core.threat import Threat
 
+_SEARCH = FMN(steps=20, gamma=0.3)  # so few steps must shrink the ball boldly
+
 
 def nearest_failures(
     scorer: Scorer, clean: Tensor, labels: Tensor, threat: Threat, options: dict[str, Any]
 ) -> Tensor:
     """An upper bound on each image's distance to a wrong answer; infinite if none was found."""
-    return FMN(steps=12)(scorer, clean, labels, threat, **options).distances
+    return _SEARCH(scorer, clean, labels, threat, **options).distances

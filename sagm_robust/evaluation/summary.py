@@ -17,6 +17,7 @@ def summarise(manifest: Record, plan: Plan, rows: Table, cost: Table) -> Record:
     count = len(rows["id"])
     correct, robust = int(rows["correct"].sum()), int(rows["robust"].sum())
     attacks = {name: _attack(name, rows) | manifest["attacks"][name] for name in plan.attacks}
+    curve = _curve(manifest, plan, rows)
     saved = int((rows["saved_as"] != "").sum())
     return {
         "format_version": FORMAT_VERSION,
@@ -37,8 +38,8 @@ def summarise(manifest: Record, plan: Plan, rows: Table, cost: Table) -> Record:
         else None,
         "model": {key: manifest["model"][key] for key in ("name", "architecture", "weights")},
         "data": manifest["data"],
-        "by_class": _by_class(rows, manifest["data"]["classes"]),
-        "curve": _curve(manifest, plan, rows),
+        "by_class": _by_class(rows, manifest["data"]["classes"], measured=curve is not None),
+        "curve": curve,
     }
 
 
@@ -53,24 +54,25 @@ def _attack(name: str, rows: Table) -> Record:
         "paper_success_rate": _mean(success),  # Eq. 21
         "total_queries": int(queries.sum()),
         "mean_queries": _mean(queries[tried]),
-        "median_queries": float(np.median(queries[tried])) if tried.any() else None,
+        "median_queries": _median(queries[tried]),
         "mean_gradients": _mean(rows[f"{name}_gradients"][tried]),
         **{key: _mean(rows[f"{name}_{key}"][won]) for key in (*sorted(ORDERS), "ssim")},
     }
 
 
-def _by_class(rows: Table, classes: list[str]) -> list[Record]:
-    counts, correct, robust = (
-        np.bincount(rows["label"], weights) for weights in (None, rows["correct"], rows["robust"])
-    )
+def _by_class(rows: Table, classes: list[str], *, measured: bool) -> list[Record]:
+    order = rows["label"].argsort(kind="stable")
+    labels, starts = np.unique(rows["label"][order], return_index=True)
+    distances, broken = rows["distance"], rows["correct"] & ~rows["robust"]
     return [
         {
             "class": classes[label],
-            "images": int(counts[label]),
-            "clean_accuracy": float(correct[label] / counts[label]),
-            "robust_accuracy": float(robust[label] / counts[label]),
+            "images": len(own),
+            "clean_accuracy": _mean(rows["correct"][own]),
+            "robust_accuracy": _mean(rows["robust"][own]),
+            "median_distance": _median(distances[own][broken[own]]) if measured else None,
         }
-        for label in counts.nonzero()[0]
+        for label, own in zip(labels, np.split(order, starts[1:]), strict=True)
     ]
 
 
@@ -88,10 +90,14 @@ def _curve(manifest: Record, plan: Plan, rows: Table) -> Record | None:
     return {
         "radii": radii.tolist(),
         "accuracy": ((rows["correct"].sum() - fallen) / len(rows["id"])).tolist(),
-        "median_distance": float(np.median(broken)) if len(broken) else None,
+        "median_distance": _median(broken),
     }
 
 
 def _mean(values: np.ndarray) -> float | None:
     mean = values.mean(dtype=float) if len(values) else np.nan
     return float(mean) if np.isfinite(mean) else None
+
+
+def _median(values: np.ndarray) -> float | None:
+    return float(np.median(values)) if len(values) else None

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from sagm_robust.attacks import make_attack
 from sagm_robust.core.attack import Attack
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.inputs import checked_labels
 from sagm_robust.core.scorer import Model
 from sagm_robust.core.spec import Spec
 from sagm_robust.core.threat import Threat
@@ -26,7 +29,7 @@ from sagm_robust.report.spreadsheet import write_spreadsheet
 
 def evaluate(
     model: Model | str | Path,
-    data: ImageSet | str | Path | None = None,
+    data: ImageSet | tuple[Tensor, Tensor] | str | Path | None = None,
     threat: Threat | None = None,
     *,
     attacks: Mapping[str, Attack] | None = None,
@@ -42,13 +45,16 @@ def evaluate(
 ) -> Run:
     """Judge a model, and write report.html, report.json and samples.csv.
 
-    `model` and `data` are objects, or what `load_model` and `load_data` take. `name` and `dataset`
-    are what the report calls them. `settings` are the other fields of `Plan`, such as `limit`.
+    `model` is a callable or what `load_model` takes. `data` is `(images, labels)`, an `ImageSet`
+    or what `load_data` takes. `name` and `dataset` are what the report calls them. `settings` are
+    the other fields of `Plan`, such as `limit`.
     """
     if isinstance(model, str | Path):
         name, model = name or str(model), load_model(model)
     spec = getattr(model, "spec", None)
     spec = spec if isinstance(spec, Spec) else Spec(trained=True)
+    if isinstance(data, tuple):
+        data = _in_memory(*map(torch.as_tensor, data), spec)
     if not isinstance(data, ImageSet):
         dataset = None if data is None else str(data)
         data = load_data(dataset, "test", spec, data_dir=Path(data_dir))
@@ -78,6 +84,23 @@ def evaluate(
     if speaks:
         terminal.show_run(run)
     return run
+
+
+def _in_memory(images: Tensor, labels: Tensor, spec: Spec) -> ImageSet:
+    if images.ndim != 4 or not len(images):
+        raise InputError(f"Images have shape {tuple(images.shape)}: pass a batch, (N, C, H, W).")
+    labels = checked_labels(labels, images).cpu()
+    if labels.min() < 0:
+        raise InputError(f"A label is {int(labels.min())}: class indices start at 0.")
+    count, channels, height, width = images.shape
+    return ImageSet(
+        name="images in memory",
+        classes=spec.classes or tuple(map(str, range(int(labels.max()) + 1))),
+        shape=(channels, height, width),
+        labels=labels,
+        ids=torch.arange(count),
+        read=images.detach().cpu().__getitem__,
+    )
 
 
 def _publish(run: Run) -> None:

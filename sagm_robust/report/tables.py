@@ -44,7 +44,9 @@ def changes(comparison: Record) -> Grid:
 
 
 def weakest(by_class: list[Record], key: str) -> list[Record]:
-    return sorted(by_class, key=lambda row: row[key])[:MOST_CLASSES]
+    return sorted(by_class, key=lambda row: (row[key], row.get("median_distance") or 0))[
+        :MOST_CLASSES
+    ]
 
 
 def class_changes(comparison: Record) -> Grid:

@@ -54,6 +54,13 @@ def radius(threat: Record) -> str:
     return f"{round(levels)}/255" if whole and levels % 51 else f"{threat['eps']:.12g}"
 
 
+def distance(value: float | None, threat: Record) -> str:
+    """In the same unit as the radius."""
+    if value is not None and radius(threat).endswith("/255"):
+        return f"{255 * value:.2g}/255"
+    return number(value)
+
+
 def threat_name(threat: Record) -> str:
     return f"{NORMS[threat['norm']]} {radius(threat)}"
 

@@ -23,7 +23,7 @@ class SAGMPaper(Evolution):
     population: int = 10
     generations: int = 10
     """G, the generations in each stage."""
-    step_size: float = 0.5
+    step_size: float = 1.0
     """α₀, as a share of the radius."""
     levels: float = LEVELS
     """λ of Eq. 11."""

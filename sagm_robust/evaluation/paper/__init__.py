@@ -1,0 +1,1 @@
+"""The SAGM paper's experiments, run again on the models at hand."""
