@@ -1,5 +1,6 @@
 """An attack's per-image state, which shrinks as images finish."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 import torch
@@ -14,6 +15,12 @@ class Walkers(SimpleNamespace):
 
     rows: Tensor
 
+    @classmethod
+    def concatenate(cls, parts: Sequence["Walkers"]) -> "Walkers":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(**{name: torch.cat([vars(p)[name] for p in parts]) for name in vars(parts[0])})
+
     def going(self, oracle: Oracle, cost: int = 1) -> bool:
         """Drop the rows that are finished or cannot afford `cost` queries; are any left?"""
         return self.keep(oracle.unfinished(self.rows, cost))
@@ -24,6 +31,19 @@ class Walkers(SimpleNamespace):
             places = wanted.nonzero()[:, 0]
             vars(self).update({name: x.index_select(0, places) for name, x in vars(self).items()})
         return len(self.rows) > 0
+
+    def compact(self, wanted: Tensor) -> bool:
+        """`keep` for a large state that shares no memory: the last rows fill the gaps in place."""
+        left = int(wanted.sum())
+        if left < len(wanted):
+            gaps, movers = (~wanted[:left]).nonzero()[:, 0], wanted[left:].nonzero()[:, 0] + left
+            for name, x in vars(self).items():
+                setattr(self, name, x.index_copy_(0, gaps, x.index_select(0, movers))[:left])
+        return left > 0
+
+    def part(self, places: slice) -> "Walkers":
+        """A view of some rows."""
+        return Walkers(**{name: x[places] for name, x in vars(self).items()})
 
     def adopt(self, chosen: Tensor, **values: Tensor) -> None:
         """Replace the named tensors' entries where `chosen`."""

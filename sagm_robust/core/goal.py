@@ -79,6 +79,21 @@ class Goal:
             return self.targets[:, None]
         return self._split(logits)[1].topk(min(count, logits.shape[1] - 1), dim=1).indices
 
+    def contenders(self, logits: Tensor, count: int) -> Tensor:
+        """The `count` classes that decide the goal: the label or target, then the highest others."""
+        others = self._split(logits)[1].topk(min(count, logits.shape[1]) - 1, dim=1).indices
+        return torch.cat([self._anchor[:, None], others], 1)
+
+    def loss_of_leads(self, leads: Tensor) -> Tensor:
+        """`search_loss`, from how far each other contender is ahead of the first."""
+        return -leads.amax(1) if self.targets is None else leads.logsumexp(1)
+
+    def pressure(self, leads: Tensor) -> Tensor:
+        """How fast `loss_of_leads` falls as each lead grows."""
+        if self.targets is None:
+            return (leads == leads.amax(1, keepdim=True)).to(leads)
+        return -leads.softmax(1)
+
     def margin_to(self, logits: Tensor, rival: Tensor) -> Tensor:
         """The lead that one of `rivals` has to overcome."""
         if self.targets is not None:

@@ -1,0 +1,5 @@
+"""`sagm-robust models`."""
+
+
+def models() -> None:
+    """Placeholder."""

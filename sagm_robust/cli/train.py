@@ -1,0 +1,95 @@
+"""`sagm-robust train`."""
+
+import logging
+import shlex
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from sagm_robust.cli import options
+from sagm_robust.core.errors import InputError
+from sagm_robust.training.recipe import Recipe
+
+HARDENING, LIGHTNING = "Hardening (with --adv)", "Lightning"
+
+
+def train(
+    model: Annotated[
+        str | None,
+        Option(help="lenet5, alexnet, resnet18, googlenet or five-stage.", show_default="lenet5"),
+    ] = None,
+    adv: Annotated[bool, Option("--adv", help="Harden: train on adversarial samples.")] = False,
+    dataset: options.Dataset = None,
+    data_dir: options.DataDir = options.DATA_DIR,
+    download: options.Download = False,
+    size: Annotated[int | None, Option(help="Resize pictures to this many pixels a side.")] = None,
+    faces: Annotated[bool, Option("--faces", help="Crop pictures to the detected face.")] = False,
+    init: Annotated[str | None, Option(help="Start from this model's weights.")] = None,
+    epochs: Annotated[int | None, Option(show_default="10 to 60, by the data's size")] = None,
+    batch_size: Annotated[int | None, Option(show_default="up to 128, over all devices")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    seed: options.Seed = 0,
+    half: Annotated[bool, Option("--half", help="Store 16-bit weights: half the file.")] = False,
+    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/...")] = None,
+    norm: options.Norm = "linf",
+    eps: options.Eps = None,
+    attack: Annotated[
+        list[str] | None,
+        Option(help="Train on this attack instead; repeat to mix.", rich_help_panel=HARDENING),
+    ] = None,
+    queries: Annotated[
+        int | None, Option(help="Each --attack's budget per sample.", rich_help_panel=HARDENING)
+    ] = None,
+    steps: Annotated[
+        int, Option(help="Gradient steps per sample and epoch.", rich_help_panel=HARDENING)
+    ] = 2,
+    share: Annotated[
+        float, Option(help="The part of each batch to perturb.", rich_help_panel=HARDENING)
+    ] = 1.0,
+    objective: Annotated[
+        str, Option(help="cross-entropy, trades or mart.", rich_help_panel=HARDENING)
+    ] = "cross-entropy",
+    accelerator: options.Accelerator = "auto",
+    devices: options.Devices = "1",
+    nodes: options.Nodes = 1,
+    strategy: Annotated[str, Option(help="Such as ddp.", rich_help_panel=LIGHTNING)] = "auto",
+    precision: Annotated[
+        str, Option(help="Such as bf16-mixed.", rich_help_panel=LIGHTNING)
+    ] = "32-true",
+    logger: Annotated[
+        list[str] | None,
+        Option(help="csv, tensorboard, mlflow or wandb; repeatable.", rich_help_panel=LIGHTNING),
+    ] = None,
+) -> None:
+    """Train a model; with --adv, harden it. Repeat the command to resume an interrupted run."""
+    if not adv and (attack or queries or steps != 2 or share != 1 or objective != "cross-entropy"):
+        raise InputError("--attack, --queries, --steps, --share and --objective need --adv.")
+    recipe = Recipe(
+        model=model, dataset=dataset, size=size, faces=faces, init=init, epochs=epochs,
+        batch_size=batch_size, lr=lr, seed=seed, half=half, adv=adv, norm=norm,
+        eps=options.parse_radius(eps), attacks=tuple(attack or ()), queries=queries, steps=steps,
+        share=share, objective=objective,
+    )  # fmt: skip
+    from sagm_robust.training.fit import fit
+
+    # Lightning's hardware banner and tuning tips are not this command's output.
+    for name in "lightning.pytorch", "lightning.fabric":
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="lightning")
+    weights = fit(
+        recipe, data_dir=data_dir, download=download, out=out, loggers=tuple(logger or ()),
+        accelerator=accelerator, devices=devices, num_nodes=nodes, strategy=strategy,
+        precision=precision,
+    )  # fmt: skip
+    if weights:
+        command = ["sagm-robust", "evaluate", "--model", str(weights)]
+        for flag, value, default in (
+            ("--dataset", dataset, None),
+            ("--data-dir", data_dir, options.DATA_DIR),
+            ("--norm", norm, "linf"),
+            ("--eps", eps, None),
+        ):
+            command += [flag, str(value)] if value != default else []
+        print(f"Saved {weights}. Next:\n  {shlex.join(command)}")

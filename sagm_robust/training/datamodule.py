@@ -1,0 +1,46 @@
+"""Image sets as Lightning data loaders."""
+
+from collections.abc import Sequence
+
+import lightning
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from sagm_robust.data.imageset import ImageSet
+
+
+class ImageData(lightning.LightningDataModule):
+    """Whole batches are read at once, in an order that only the seed and the epoch decide."""
+
+    def __init__(self, train: ImageSet, validation: ImageSet, batch_size: int, seed: int) -> None:
+        super().__init__()
+        self.train, self.validation, self.batch_size, self.seed = train, validation, batch_size, seed
+
+    def train_dataloader(self) -> DataLoader:
+        return self._loader(self.train, training=True)
+
+    def val_dataloader(self) -> DataLoader:
+        return self._loader(self.validation, training=False)
+
+    def _loader(self, images: ImageSet, training: bool) -> DataLoader:
+        assert self.trainer
+        dataset, processes = _Batches(images), self.trainer.world_size
+        sampler: DistributedSampler = DistributedSampler(
+            dataset, processes, self.trainer.global_rank, shuffle=training, seed=self.seed * 100_003
+        )
+        size = min(max(2, self.batch_size // processes), len(sampler))
+        # A last batch of one image would break BatchNorm.
+        return DataLoader(dataset, size, sampler=sampler, collate_fn=tuple, drop_last=training)
+
+
+class _Batches(Dataset):
+    def __init__(self, images: ImageSet) -> None:
+        self.images = images
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitems__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
+        positions = torch.tensor(indices)
+        return self.images.images(positions), self.images.labels[positions]

@@ -1,0 +1,121 @@
+"""From a recipe to a weight file."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from sagm_robust.attacks import make_attack
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.threat import Threat
+from sagm_robust.models.weights import save_weights
+from sagm_robust.training import folder as run_folder
+from sagm_robust.training.callback import AdversarialCallback
+from sagm_robust.training.datamodule import ImageData
+from sagm_robust.training.loggers import make_loggers
+from sagm_robust.training.module import Learner
+from sagm_robust.training.objectives import OBJECTIVES
+from sagm_robust.training.progress import Accuracy, EpochLines
+from sagm_robust.training.recipe import Recipe
+from sagm_robust.training.start import starting_point
+
+_SAMPLES_PER_RUN = 600_000
+_TRAINING_QUERIES = 20
+
+
+def fit(
+    recipe: Recipe,
+    *,
+    data_dir: Path,
+    download: bool = False,
+    out: Path | None = None,
+    loggers: tuple[str, ...] = (),
+    tell: Callable[[str], None] = print,
+    **trainer_options: Any,
+) -> Path | None:
+    """Train, or resume the same run, and give the weight file (None on helper processes)."""
+    if recipe.objective not in OBJECTIVES:
+        raise InputError(f"Unknown objective {recipe.objective!r}: use {', '.join(OBJECTIVES)}.")
+    queries = recipe.queries or _TRAINING_QUERIES
+    attacks = [make_attack(name, queries=queries, steps=10) for name in recipe.attacks]
+    torch.manual_seed(recipe.seed)
+    model, train, validation = starting_point(recipe, data_dir, download)
+    threat = Threat(recipe.norm, train.radius(recipe.norm) if recipe.eps is None else recipe.eps)
+    recipe = replace(
+        recipe,
+        eps=threat.eps,
+        epochs=recipe.epochs or min(60, max(10, round(_SAMPLES_PER_RUN / len(train)))),
+        batch_size=recipe.batch_size or min(128, max(16, len(train) // 40)),
+        lr=recipe.lr or (1e-3 if recipe.init else 6e-3),
+    )
+    assert recipe.lr
+    assert recipe.batch_size
+    callback = _Watcher(
+        threat,
+        harden=recipe.adv,
+        attacks=attacks,
+        share=recipe.share,
+        steps=recipe.steps,
+        limit=500 if recipe.adv else 128,
+        seed=recipe.seed,
+    )
+    # Hardened networks underfit, so they get less augmentation.
+    shift = min(train.shape[1:]) // (8 if train.natural and not recipe.adv else 14)
+    learner = Learner(
+        model,
+        lr=recipe.lr,
+        hardener=callback.hardener if recipe.adv else None,
+        objective=recipe.objective,
+        shift=shift if train.natural or not recipe.adv else 0,
+        flip=train.natural,
+        fine_tune=bool(recipe.init),
+        seed=recipe.seed,
+    )
+
+    data = f"{train.name}: {len(train)} images, labels {zlib.crc32(train.labels.numpy()):08x}"
+    default = Path("runs", f"{model.architecture}{'-adv' * recipe.adv}")
+    folder = run_folder.claim(out, default, asdict(recipe) | {"data": data})
+    checkpoint = folder / run_folder.CHECKPOINT
+    saver = ModelCheckpoint(
+        folder, checkpoint.stem, enable_version_counter=False, save_on_train_epoch_end=True
+    )
+    try:
+        trainer = lightning.Trainer(
+            max_epochs=recipe.epochs,
+            callbacks=[Accuracy(choose=not recipe.adv), callback, EpochLines(), saver],
+            logger=make_loggers(loggers, folder),
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+            **trainer_options,
+        )
+    except (ValueError, lightning.fabric.utilities.exceptions.MisconfigurationException) as error:
+        raise InputError(" ".join(str(error).split())) from error
+    if trainer.is_global_zero:
+        if train.notice:
+            tell(train.notice)
+        action = "Resuming" if checkpoint.exists() else "Training"
+        tell(f"{action} {model.architecture} on {len(train):,} images of {train.name}, in {folder}")
+    trainer.fit(
+        learner,
+        ImageData(train, validation, recipe.batch_size, recipe.seed),
+        ckpt_path=checkpoint if checkpoint.exists() else None,
+        weights_only=True,
+    )
+    if not trainer.is_global_zero:
+        return None
+    save_weights(model, folder / run_folder.WEIGHTS, half=recipe.half)
+    checkpoint.unlink(missing_ok=True)
+    return folder / run_folder.WEIGHTS
+
+
+class _Watcher(AdversarialCallback):
+    """The learner calls the hardener itself: it warps batches, and may want the clean ones too."""
+
+    def on_train_start(self, *_: Any, **__: Any) -> None:
+        pass

@@ -1,0 +1,38 @@
+"""A training run's folder: new, resumed, or refused."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from sagm_robust.core.errors import InputError
+from sagm_robust.core.files import atomic, numbered
+
+FORMAT_VERSION = 1
+WEIGHTS, CHECKPOINT, SETTINGS = "model.safetensors", "last.ckpt", "training.json"
+
+
+def claim(out: Path | None, default: Path, settings: dict[str, Any]) -> Path:
+    """`out`, or the first folder named like `default`, that is free or holds this run unfinished."""
+    settings = json.loads(json.dumps({"format_version": FORMAT_VERSION} | settings))
+    if out and (problem := _obstacle(out, settings)):
+        raise InputError(f"{out} {problem}: choose another --out.")
+    folder = out or next(f for f in numbered(default) if not _obstacle(f, settings))
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic(folder / SETTINGS) as scratch:
+        scratch.write_text(json.dumps(settings, indent=1))
+    return folder
+
+
+def _obstacle(folder: Path, settings: dict[str, Any]) -> str | None:
+    if folder.is_file():
+        return "is a file"
+    if (folder / WEIGHTS).exists():
+        return "already holds a trained model"
+    if not (folder / CHECKPOINT).exists():
+        return None
+    try:
+        earlier = json.loads((folder / SETTINGS).read_bytes())
+    except (OSError, ValueError):
+        return f"holds a {CHECKPOINT} that this command did not write"
+    changed = [name for name, value in settings.items() if earlier.get(name) != value]
+    return f"holds an unfinished run with other settings ({', '.join(changed)})" if changed else None

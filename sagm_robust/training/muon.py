@@ -1,0 +1,61 @@
+"""Muon (Jordan et al. 2024) for convolutions too; `torch.optim.Muon` takes only matrices."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+
+
+class Muon(torch.optim.Optimizer):
+    """Orthogonalised momentum for weight matrices and kernels, and Adam for the vectors.
+
+    Both kinds of update are scaled alike, so one learning rate serves.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                state = self.state[weight]
+                if not state:
+                    state["mean"], state["count"] = torch.zeros_like(weight), 0
+                state["count"] += 1
+                state["mean"].lerp_(weight.grad, 1 - _MOMENTUM)
+                if weight.ndim > 1:
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    update = _orthogonal(weight.grad.lerp(state["mean"], _MOMENTUM))
+                else:
+                    update = _adam(weight.grad, state)
+                weight.sub_(update, alpha=group["lr"])
+        return loss
+
+
+def _orthogonal(update: Tensor) -> Tensor:
+    """Push every singular value towards one, then match the size of a typical Adam update."""
+    matrix = update.flatten(1)
+    tall = matrix.shape[0] > matrix.shape[1]
+    matrix = (matrix.T if tall else matrix) / matrix.norm().clamp_min(1e-12)
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    for _ in range(4):
+        gram = matrix @ matrix.T
+        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
+    return (matrix.T if tall else matrix).reshape(update.shape) * (0.2 * matrix.shape[1] ** 0.5)
+
+
+def _adam(gradient: Tensor, state: dict[str, Any]) -> Tensor:
+    if "square" not in state:
+        state["square"] = torch.zeros_like(gradient)
+    square = state["square"].lerp_(gradient.square(), 0.01) / (1 - 0.99 ** state["count"])
+    return state["mean"] / square.sqrt_().add_(1e-8).mul_(1 - _MOMENTUM ** state["count"])

@@ -1,0 +1,62 @@
+"""Training losses. Each takes the model, the clean batch, its perturbed copy and the labels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import os
+_AUXILIARY_WEIGHT = 0.3
+_TRADES_WEIGHT = float(os.environ.get("BETA", 5.0))
+_MART_WEIGHT = 5.0
+
+
+def cross_entropy(model: nn.Module, clean: Tensor, perturbed: Tensor, labels: Tensor) -> Tensor:
+    """Madry et al. 2018; plain training where `perturbed` is the clean batch."""
+    logits, auxiliary = _outputs(model, perturbed, labels)
+    return F.cross_entropy(logits, labels) + auxiliary
+
+
+def trades(model: nn.Module, clean: Tensor, perturbed: Tensor, labels: Tensor) -> Tensor:
+    """Zhang et al. 2019: be right on the clean image, and answer alike on the perturbed one."""
+    natural, attacked, auxiliary = _pair(model, clean, perturbed, labels)
+    divergence = _divergence(natural, attacked).mean()
+    return F.nll_loss(natural, labels) + _TRADES_WEIGHT * divergence + auxiliary
+
+
+def mart(model: nn.Module, clean: Tensor, perturbed: Tensor, labels: Tensor) -> Tensor:
+    """Wang et al. 2020: a boosted loss, and more weight on images that are nearly wrong."""
+    natural, attacked, auxiliary = _pair(model, clean, perturbed, labels)
+    rival = attacked.exp().scatter(1, labels[:, None], 0).amax(1)
+    boosted = F.nll_loss(attacked, labels) - (1.0001 - rival).log().mean()
+    doubt = 1 - natural.gather(1, labels[:, None])[:, 0].exp()
+    return boosted + _MART_WEIGHT * (doubt * _divergence(natural, attacked)).mean() + auxiliary
+
+
+def _outputs(model: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | float]:
+    """The logits, and the loss of any auxiliary outputs."""
+    output = model(images)
+    logits, *others = output if isinstance(output, tuple) else (output,)
+    losses = sum(F.cross_entropy(other.float(), labels) for other in others)
+    return logits.float(), _AUXILIARY_WEIGHT * losses
+
+
+def _pair(
+    model: nn.Module, clean: Tensor, perturbed: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor, Tensor | float]:
+    """Log-probabilities of both batches from one pass, so BatchNorm cannot tell them apart."""
+    logits, auxiliary = _outputs(model, torch.cat([clean, perturbed]), labels.repeat(2))
+    natural, attacked = logits.log_softmax(1).chunk(2)
+    return natural, attacked, auxiliary
+
+
+def _divergence(natural: Tensor, attacked: Tensor) -> Tensor:
+    return (natural.exp() * (natural - attacked)).sum(1)
+
+
+OBJECTIVES: dict[str, Callable[[nn.Module, Tensor, Tensor, Tensor], Tensor]] = {
+    "cross-entropy": cross_entropy,
+    "trades": trades,
+    "mart": mart,
+}
