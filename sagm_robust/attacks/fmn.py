@@ -14,7 +14,6 @@ from sagm_robust.core.errors import require_positive
 from sagm_robust.core.oracle import Answer, Oracle
 from sagm_robust.core.threat import DUALS, ORDERS, TINY, norm_of, unit
 
-K=[1,0,1]
 STEP_SIZES = {"linf": 3.0, "l2": 1.0, "l1": 3.0, "l0": 3.0}
 
 
@@ -45,7 +44,7 @@ class FMN(Minimiser):
             answer, gradient = oracle.ask_gradient(
                 state.images, state.rows, lambda z, own: oracle.goal[own].margin(z)
             )
-            gradient, progress = (oracle.region.movable(gradient, state.images) if K[2] else gradient), step / self.steps
+            gradient, progress = oracle.region.movable(gradient, state.images), step / self.steps
             state.radii = _radii(
                 oracle, state, answer, gradient, cosine(progress, self.gamma, 1e-3)
             )
@@ -68,7 +67,7 @@ def _radii(
     else:
         gap = answer.margins.abs() / norm_of(gradient, DUALS[norm]).clamp_min(TINY)
         distances = oracle.threat.distance(state.images, state.clean)
-        larger = larger.where(nearest.isfinite(), (distances + gap) * (1 + K[0]*gamma) + 1e-6)
-        smaller = smaller.minimum((distances - K[1]*gap).maximum(distances / 2))
+        larger = larger.where(nearest.isfinite(), (distances + gap) * (1 + gamma) + 1e-6)
+        smaller = smaller.minimum(distances)
     whole_range = math.prod(gradient.shape[1:]) ** (1 / max(1, ORDERS[norm]))
     return torch.where(answer.success, smaller.minimum(nearest), larger).clamp_max(whole_range)

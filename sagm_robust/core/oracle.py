@@ -88,10 +88,11 @@ class Oracle:
     def ask(self, images: Tensor, rows: Tensor) -> Answer:
         """Query the model."""
         images = self._admit(images, rows)
-        logits = self._logits(images)
-        for _ in range(self.repeats - 1):
-            logits += self._logits(images)
-        return self._record(images, self._averaged(logits), rows)
+        return self._record(images, self._repeated(images), rows)
+
+    def peek(self, rows: Tensor) -> Tensor:
+        """The logits of the clean images once more. It counts as a query, but decides nothing."""
+        return self._repeated(self._admit(self.clean[rows], rows))
 
     def ask_gradient(self, images: Tensor, rows: Tensor, loss: Loss) -> tuple[Answer, Tensor]:
         """Query the model, and differentiate `loss` by the images.
@@ -142,6 +143,12 @@ class Oracle:
         self.queries = queries
         images = images.detach().to(self.clean.dtype).nan_to_num(0.5)
         return (self.region.valid if self.minimal else self.region.project)(images, rows)
+
+    def _repeated(self, images: Tensor) -> Tensor:
+        logits = self._logits(images)
+        for _ in range(self.repeats - 1):
+            logits += self._logits(images)
+        return self._averaged(logits)
 
     def _averaged(self, total: Tensor) -> Tensor:
         return total if self.repeats == 1 else total / self.repeats

@@ -85,3 +85,9 @@ def predictions_of(logits: Tensor) -> Tensor:
     """The winning class of each row, or -1 where the model returned NaN."""
     best, classes = logits.max(1)
     return classes.masked_fill_(best.isnan(), -1)
+
+
+def differ(first: Tensor, second: Tensor) -> bool:
+    """Whether two answers to the same images are further apart than rounding explains."""
+    first, second = first.nan_to_num(0), second.nan_to_num(0)
+    return bool((first - second).abs().max() > 1e-4 * first.abs().max())

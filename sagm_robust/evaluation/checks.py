@@ -40,8 +40,7 @@ _SYMPTOMS = {
         "Zero gradients",
         "A step that cannot be differentiated, such as rounding the input, hides the gradients. "
         "That blinds simple attacks without making the model safer.",
-        "The audit estimated gradients through that step, by averaging and finite differences, "
-        "and spent many more queries.",
+        "The audit passed gradients straight through any rounding, and spent many more queries.",
     ),
     Symptom.NAN_GRADIENTS: (
         "NaN gradients",
@@ -61,7 +60,7 @@ _SYMPTOMS = {
     Symptom.BLACK_BOX_WON: (
         "Black-box beat white-box",
         "Trial and error broke images that gradients had not, so the gradients mislead here.",
-        "The audit spent more queries on the images that were left.",
+        "The audit spent more queries on every image where they were gaining.",
     ),
     Symptom.STILL_IMPROVING: (
         "Still improving",

@@ -14,7 +14,7 @@ from sagm_robust.core.extras import reason
 from sagm_robust.core.goal import Goal
 from sagm_robust.core.inputs import checked_images
 from sagm_robust.core.result import Symptom
-from sagm_robust.core.scorer import Model, Scorer, predictions_of
+from sagm_robust.core.scorer import Model, Scorer, differ, predictions_of
 from sagm_robust.core.threat import Threat
 from sagm_robust.data.imageset import ImageSet
 from sagm_robust.evaluation.plan import Plan
@@ -51,7 +51,7 @@ def probe(model: Model, data: ImageSet, plan: Plan, device: torch.device) -> Pro
         _refuse_chance(predictions_of(logits), labels, logits.shape[1])
 
     noise = float((first - second).abs().max())
-    symptoms = Symptom.RANDOM_ANSWERS if noise > 1e-4 * float(first.abs().max()) else Symptom(0)
+    symptoms = Symptom.RANDOM_ANSWERS if differ(first, second) else Symptom(0)
     try:
         step = FGM()(scorer, witnesses, first.argmax(1), Threat("linf", 1e-3), batch_size=size)
     except NoGradientsError:

@@ -11,6 +11,7 @@ from torch import nn
 
 from sagm_robust.core.errors import InputError, require_positive
 from sagm_robust.core.scorer import Model
+from sagm_robust.core.shipped import shipped
 from sagm_robust.core.spec import Spec
 from sagm_robust.models.classifier import Classifier
 from sagm_robust.models.exported import Exported
@@ -18,7 +19,6 @@ from sagm_robust.models.factory import described, from_factory
 from sagm_robust.models.hub import from_hub, from_hub_folder
 from sagm_robust.models.onnx import Onnx
 from sagm_robust.models.served import Served
-from sagm_robust.models.shipped import shipped
 from sagm_robust.models.state import load_state
 from sagm_robust.models.weights import load_weights
 

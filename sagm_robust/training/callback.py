@@ -51,7 +51,9 @@ class AdversarialCallback(lightning.Callback):
         require_positive(limit=limit, queries=queries, std=min(self.std))
         self.threat, self.limit, self.queries = threat, limit, queries
         self.keys, self.seed, self.harden = keys, seed, harden
-        self.hardener = Hardener(threat=threat, attacks=attacks, share=share, steps=steps, seed=seed)
+        self.hardener = Hardener(
+            threat=threat, attacks=attacks, share=share, steps=steps, seed=seed
+        )
         self.keeper = Keeper()
         self._watch: Watch | None = None
         self._latest = -1
@@ -84,7 +86,12 @@ class AdversarialCallback(lightning.Callback):
         self._watch = Watch(trainer, self.limit)
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: Module,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         if self._watch and dataloader_idx == 0:
             self._watch.add(*self._unpack(batch))
@@ -130,7 +137,7 @@ class AdversarialCallback(lightning.Callback):
         _tell(
             trainer,
             f"Robust accuracy collapsed from {self.keeper.best:.0%} to {robust:.0%}: going back "
-            f"to epoch {self.keeper.epoch + 1}, with {self.hardener.steps} attack steps."
+            f"to epoch {self.keeper.epoch + 1}, with {self.hardener.steps} attack steps.",
         )
 
     def _hardened_step(self, trainer: Trainer, step: Any, batch: Any, *rest: Any) -> Any:

@@ -15,7 +15,12 @@ class ImageData(lightning.LightningDataModule):
 
     def __init__(self, train: ImageSet, validation: ImageSet, batch_size: int, seed: int) -> None:
         super().__init__()
-        self.train, self.validation, self.batch_size, self.seed = train, validation, batch_size, seed
+        self.train, self.validation, self.batch_size, self.seed = (
+            train,
+            validation,
+            batch_size,
+            seed,
+        )
 
     def train_dataloader(self) -> DataLoader:
         return self._loader(self.train, training=True)

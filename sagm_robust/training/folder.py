@@ -35,4 +35,6 @@ def _obstacle(folder: Path, settings: dict[str, Any]) -> str | None:
     except (OSError, ValueError):
         return f"holds a {CHECKPOINT} that this command did not write"
     changed = [name for name, value in settings.items() if earlier.get(name) != value]
-    return f"holds an unfinished run with other settings ({', '.join(changed)})" if changed else None
+    return (
+        f"holds an unfinished run with other settings ({', '.join(changed)})" if changed else None
+    )

@@ -21,12 +21,10 @@ from sagm_robust.core.threat import Threat, per_image, unit
 from sagm_robust.training.carry import Carry
 from sagm_robust.training.warp import Warp
 
-import os
-_E = lambda k, d: float(os.environ.get(k, d))
 _COLD_STEPS = 5
-_MOMENTUM = _E("MOM", 0.5)
-_STRIDE = _E("STRIDE", 0.5)
-_RAMP_SHARE, _RAMP_BATCHES = _E("RAMP", 0.25), 4000
+_MOMENTUM = 0.5
+_STRIDE = 0.5  # the base step, in radii
+_RAMP_SHARE, _RAMP_BATCHES = 0.25, 4000
 
 
 @dataclass(kw_only=True)

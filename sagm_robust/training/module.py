@@ -12,9 +12,8 @@ from sagm_robust.training.muon import Muon
 from sagm_robust.training.objectives import OBJECTIVES
 from sagm_robust.training.warp import Warp
 
-import os
 _WARM_UP = 0.03
-_WEIGHT_DECAY = float(os.environ.get("WD", 0.05))
+_WEIGHT_DECAY = 0.05
 
 
 class Learner(lightning.LightningModule):
@@ -63,7 +62,7 @@ class Learner(lightning.LightningModule):
         return self(images).argmax(1) == labels
 
     def configure_optimizers(self) -> Any:
-        kind: Any = torch.optim.AdamW if self.fine_tune or os.environ.get("ADAM") else Muon
+        kind: Any = torch.optim.AdamW if self.fine_tune else Muon
         optimizer = kind(self.parameters(), lr=self.lr, weight_decay=_WEIGHT_DECAY)
         steps = self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.LambdaLR(

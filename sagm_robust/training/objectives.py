@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-import os
 _AUXILIARY_WEIGHT = 0.3
-_TRADES_WEIGHT = float(os.environ.get("BETA", 5.0))
+_TRADES_WEIGHT = 5.0
 _MART_WEIGHT = 5.0
 
 

@@ -40,7 +40,9 @@ class Watch:
         sums = torch.zeros(7, device=self.trainer.strategy.root_device)
         if self._parts and self._limit:
             _, images, labels = self._lowest()
-            audited = judge(model, images, labels, threat, {"": Audit(effort=LIGHT_EFFORT)}, seed=seed)
+            audited = judge(
+                model, images, labels, threat, {"": Audit(effort=LIGHT_EFFORT)}, seed=seed
+            )
             rows = audited.correct.nonzero()[: self._own_part(_SAGM_IMAGES), 0]
             found = SAGM(queries=queries)(model, images[rows], labels[rows], threat, seed=seed)
             audited.robust[rows[found.success]] = False

@@ -54,5 +54,4 @@ class SAGM(BlackBox):
                 adapt_prior=self.adapt_prior,
                 prior=self.prior,
             )
-            while search.going():
-                search.step()
+            search.advance(self.queries)

@@ -31,8 +31,9 @@ class Belief:
 
     def downhill(self, state: Walkers) -> Tensor:
         """The direction in which the loss is believed to fall."""
-        weights = self.goal.pressure(_leads(state, state.logits))
-        return (weights[:, None] @ state.slopes)[:, 0]
+        weights = self.goal.pressure(leads_of(state, state.logits))
+        learnt = (weights[:, None] @ state.slopes)[:, 0]
+        return learnt + state.weight[:, None] * state.hint if hasattr(state, "hint") else learnt
 
     def screen(self, state: Walkers, steps: Tensor, powers: Tensor) -> Walkers:
         """Of each row's `steps`, the one with the highest expected improvement, and its forecast."""
@@ -45,7 +46,7 @@ class Belief:
         damping = (0.8 * prior / known.clamp_min(1e-30)).clamp_max_(1)
         variances = prior * (1 + _NONLINEAR) - damping * known
 
-        leads = _leads(state, state.logits)[..., None]
+        leads = leads_of(state, state.logits)[..., None]
         gains = self.goal.loss_of_leads(leads) - self.goal.loss_of_leads(leads + changes)
         optimism = _OPTIMISM[0] + (_OPTIMISM[1] - _OPTIMISM[0]) * state.drawn[:, None]
         spreads = (variances * state.levels[:, -1:].exp()).sqrt_().mul_(optimism)
@@ -65,7 +66,9 @@ class Belief:
 
     def learn(self, state: Walkers, trial: Walkers, logits: Tensor, travel: Tensor) -> None:
         """Take in the answer to `trial`. Beliefs fade with `travel`, the share of the ball crossed."""
-        errors = (_leads(state, logits) - _leads(state, state.logits) - trial.change).clamp(-1e6, 1e6)
+        errors = (leads_of(state, logits) - leads_of(state, state.logits) - trial.change).clamp(
+            -1e6, 1e6
+        )
         informative = trial.variance > 1e-19
         scale = (errors.square().mean(1) / trial.variance).clamp_(1e-20, 1e20).log_()
         if self.turn:
@@ -87,12 +90,13 @@ class Belief:
         if state.logits.shape[1] > _CLASSES:
             front = self.goal[state.rows].contenders(state.logits, 2)[:, 1]
             new = (state.classes != front[:, None]).all(1).nonzero()[:, 0]
-            last = _leads(state, state.logits)[new].argmin(1)
+            last = leads_of(state, state.logits)[new].argmin(1)
             state.classes[new, last + 1] = front[new]
             state.slopes[new, last] = state.slopes[new].mean(1)
 
 
-def _leads(state: Walkers, logits: Tensor) -> Tensor:
+def leads_of(state: Walkers, logits: Tensor) -> Tensor:
+    """How far each other contending class is ahead of the first."""
     chosen = logits.gather(1, state.classes)
     return chosen[:, 1:] - chosen[:, :1]
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from sagm_robust.attacks.sagm.spectrum import Spectrum
 from sagm_robust.attacks.walkers import Walkers
-from .knobs import P
 
 _F, _F_RANGE, _F_SPREAD = 2.5, (0.2, 7.0), 1.5
 _CR, _CR_RANGE, _CR_SPREAD = 2.0, (0.02, 2.7), 0.75
@@ -24,8 +23,8 @@ class Breeder:
         self.genes = 11 + self.shape[0]
 
     def start(self, state: Walkers) -> None:
-        state.log_f = math.log(P.F) - state.drawn
-        state.log_cr = torch.full_like(state.drawn, math.log(P.cr0))
+        state.log_f = math.log(_F) - state.drawn
+        state.log_cr = torch.full_like(state.drawn, math.log(_CR))
 
     def adapt(self, state: Walkers, gained: Tensor) -> None:
         """After a gain, trust the simulated gradient with more pixels; after a loss, with fewer."""
@@ -38,7 +37,7 @@ class Breeder:
         """Steps from the parent, (rows, trials, cells). `genes` are uniform draws from [-1, 1)."""
         scale = (state.log_f[:, None] + _F_SPREAD * genes[..., 0]).exp_()
         window = self._windows(state.log_cr[:, None] + _CR_SPREAD * genes[..., 1], genes[..., 2:5])
-        mutants = self._waves(genes[..., 6:], powers, scale).add_(rms_one(guide)[:, None])
+        mutants = self._waves(genes[..., 6:], powers, scale).add_(_rms_one(guide)[:, None])
         planes, inheritance = mutants.view(*window.shape[:2], self.shape[0], -1), genes[..., 5:6]
         parent, middle, reach = (x[:, None] for x in (state.delta, state.middle, state.reach))
         if self.norm == "linf":
@@ -57,7 +56,7 @@ class Breeder:
     def _waves(self, genes: Tensor, powers: Tensor, heights: Tensor) -> Tensor:
         """Plane waves, with frequencies and colours drawn where the prior is strong."""
         channels, height, width = self.shape
-        odds = powers[:, : min(channels, 2)].flatten(1).pow(P.pw).cumsum(1)
+        odds = powers[:, : min(channels, 2)].flatten(1).square().cumsum(1)
         picks = torch.searchsorted(odds, (genes[..., 0] + 1) / 2 * odds[:, -1:])
         picks.clamp_max_(odds.shape[1] - 1)
         down = (picks // width % height + genes[..., 1].abs()) * genes[..., 2].sign()
@@ -68,8 +67,10 @@ class Breeder:
         )
         down += math.pi * genes[..., 4:5]
         hue = genes[..., 5:]
-        colour = torch.where(picks[..., None] < height * width, 1 + hue / 10, hue - hue.mean(2, True))
-        colour = rms_one(colour) * (math.sqrt(2) * heights[..., None])
+        colour = torch.where(
+            picks[..., None] < height * width, 1 + hue / 10, hue - hue.mean(2, True)
+        )
+        colour = _rms_one(colour) * (math.sqrt(2) * heights[..., None])
         rows = colour[..., None, None] * torch.stack([down.cos(), down.sin()], 3)[:, :, None]
         return (rows.flatten(2, 3) @ torch.stack([across.cos(), across.sin()], 2)).flatten(2)
 
@@ -84,7 +85,7 @@ class Breeder:
         return (sides[0][..., None] * sides[1][..., None, :]).flatten(2)[:, :, None]
 
 
-def rms_one(values: Tensor) -> Tensor:
+def _rms_one(values: Tensor) -> Tensor:
     return values * (math.sqrt(values.shape[-1]) / _lengths(values))
 
 

@@ -9,7 +9,8 @@ from torch.nn import functional as F
 from sagm_robust.attacks.walkers import Walkers
 from sagm_robust.core.region import Region
 from sagm_robust.core.threat import per_image
-from .knobs import P
+
+_MOST_CELLS = 75  # along a side
 
 
 class Canvas:
@@ -51,4 +52,4 @@ class Canvas:
 
 
 def _cells(pixels: int) -> int:
-    return math.ceil(pixels / math.ceil(pixels / P.side))
+    return math.ceil(pixels / math.ceil(pixels / _MOST_CELLS))

@@ -3,68 +3,76 @@
 import torch
 from torch import Tensor
 
-from sagm_robust.attacks.sagm.breeding import rms_one
+from sagm_robust.attacks.sagm.belief import leads_of
 from sagm_robust.attacks.sagm.canvas import Canvas
-from sagm_robust.attacks.steps import cosine
 from sagm_robust.attacks.walkers import Walkers
-from sagm_robust.core.errors import InputError
-from sagm_robust.core.oracle import Oracle
-from sagm_robust.core.region import Region
+from sagm_robust.core.errors import InputError, NoGradientsError
+from sagm_robust.core.oracle import Loss, Oracle
 from sagm_robust.core.scorer import Model, Scorer
-from sagm_robust.core.threat import Threat, per_image, unit
-from .knobs import P
+from sagm_robust.core.threat import per_image, unit
+
+_OPENING_STEPS, _OPENING_STRIDE = 12, 0.25
+_JITTER = 0.5  # in radii
+_FRESH = 0.2  # the weight of the latest gradient in the hint
 
 
 class Guide:
     """`state.hint` is the prior's way downhill, and `state.weight` how far the model agrees."""
 
     def __init__(self, prior: Model, oracle: Oracle, canvas: Canvas) -> None:
-        self.oracle, self.canvas, self.draws = oracle, canvas, oracle.draws.fork("prior")
-        self.scorer = Scorer(prior)
+        self.goal, self.threat, self.canvas = oracle.goal, oracle.threat, canvas
+        self.draws = oracle.draws.fork("prior")
+        try:
+            self.prior = Oracle(
+                Scorer(prior), oracle.region, oracle.goal.labels, None,
+                seed=0, budget=None, batch_size=oracle.batch_size, minimal=True,
+            )  # fmt: skip
+            fits = self.prior.clean_logits.shape == oracle.clean_logits.shape
+        except (InputError, RuntimeError):
+            fits = False
+        if not fits:
+            raise InputError("The prior must take the same images, and have the same classes.")
 
     def opening(self, state: Walkers) -> Tensor:
-        """The first query: an example that fools the prior, if it carries over."""
-        threat, delta = self.oracle.threat, torch.zeros_like(state.clean)
-        velocity = torch.zeros_like(delta)
+        """The first query: an example that fools the prior, in case it carries over."""
+        delta, velocity = torch.zeros_like(state.clean), torch.zeros_like(state.clean)
         state.hint = torch.zeros_like(state.delta)
-        for step in range(P.tsteps):
-            gradient = self._downhill(state, delta)
-            velocity.add_(unit(gradient, "l2"))
-            delta += P.tstep * per_image(state.radii, delta) * threat.steepest(velocity)
-            delta = (threat.shrink(delta, state.radii) + state.clean).clamp_(0, 1) - state.clean
-        state.agreement, state.evidence = (torch.zeros_like(state.radii) for _ in range(2))
-        state.weight = torch.zeros_like(state.radii)
+        state.agreement, state.evidence, state.weight = (0 * state.radii for _ in range(3))
+        stride = _OPENING_STRIDE * per_image(state.radii, delta)
+        for _ in range(_OPENING_STEPS):
+            downhill = self._downhill(state, delta, lambda z, own: self.goal[own].soft_margin(z))
+            delta += stride * self.threat.steepest(velocity.add_(unit(downhill, "l2")))
+            delta = (self.threat.shrink(delta, state.radii) + state.clean).clamp_(
+                0, 1
+            ) - state.clean
         return state.clean + delta
 
     def refresh(self, state: Walkers) -> None:
-        self._downhill(state, state.images - state.clean)
-
-    def blend(self, state: Walkers, downhill: Tensor) -> Tensor:
-        return downhill + P.gw*state.weight[:, None] * state.hint
+        """Ask the prior about the classes that the real model now has in front."""
+        pressure = self.goal.pressure(leads_of(state, state.logits))
+        weights = torch.zeros_like(self.prior.clean_logits)
+        weights[state.rows[:, None], state.classes] = torch.cat(
+            [pressure.sum(1, keepdim=True), -pressure], 1
+        )
+        self._downhill(state, state.images - state.clean, lambda z, own: (z * weights[own]).sum(1))
 
     def weigh(self, state: Walkers, trial: Walkers, gains: Tensor) -> None:
         """Least squares of the gains that came true on those that the prior promised."""
         promised = (state.hint * trial.step).sum(1)
         state.agreement += promised * gains / trial.variance
         state.evidence += promised**2 / trial.variance
-        state.weight = (state.agreement / (state.evidence + P.bv*state.levels[:, -1].exp() + 1e-20)).relu_()
+        doubt = state.levels[:, -1].exp() + 1e-20
+        state.weight = (state.agreement / (state.evidence + doubt)).relu_()
 
-    def _downhill(self, state: Walkers, delta: Tensor) -> Tensor:
-        """The gradient at a jittered point. Averaged over such points, it transfers better."""
-        rows, threat = state.rows, self.oracle.threat
-        noise = threat.steepest(self.draws.normal(rows, *delta.shape[1:]).to(delta))
-        images = state.clean + delta * (1-P.gkeep*self.draws.uniform(rows,*[1]*(delta.ndim-1))) + P.jit * per_image(state.radii, noise) * noise
-        weights = self.oracle.goal.pressure(state.logits.gather(1,state.classes[:,1:]) - state.logits.gather(1,state.classes[:,:1]))
-        if P.soft==2 or (P.soft==1 and not state.losses.isfinite().any()): weights=None
-        parts=[]
-        for i in torch.arange(len(rows)).split(self.oracle.batch_size):
-          with torch.enable_grad():
-            x=images[i].clamp(0,1).requires_grad_()
-            z=self.scorer(x)
-            if weights is None: l=-self.oracle.goal[rows[i]].soft_margin(z)
-            else:
-                z=z.gather(1,state.classes[i]); l=((z[:,1:]-z[:,:1])*weights[i])
-            parts.append(torch.autograd.grad(l.sum(),x)[0])
-        gradient=torch.cat(parts)
-        state.hint.lerp_(self.canvas.pooled(gradient)*(gradient[0].numel()/self.canvas.size), 1-P.mu)
-        return gradient
+    def _downhill(self, state: Walkers, delta: Tensor, loss: Loss) -> Tensor:
+        """The slope at a jittered point. Averaged over such points, it transfers better."""
+        noise = self.threat.steepest(self.draws.normal(state.rows, *delta.shape[1:]).to(delta))
+        images = state.clean + delta + _JITTER * per_image(state.radii, noise) * noise
+        try:
+            downhill = -self.prior.ask_gradient(images, state.rows, loss)[1]
+        except NoGradientsError:
+            raise InputError("The prior gives no gradients: use a PyTorch model.") from None
+        state.hint.lerp_(
+            self.canvas.pooled(downhill) * (noise[0].numel() / self.canvas.size), _FRESH
+        )
+        return downhill

@@ -1,7 +1,5 @@
 """SAGM's main loop: breed a generation, send its most promising trial, learn from the answer."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,8 @@ from sagm_robust.core.draws import Draws
 from sagm_robust.core.oracle import Answer, Oracle
 from sagm_robust.core.scorer import Model
 from sagm_robust.core.threat import per_image
-from .knobs import P
+
+_SHRINK, _PATIENCE = 0.9, 25  # minimal mode: the next radius, and the queries that it is given
 
 
 class Search:
@@ -62,6 +61,13 @@ class Search:
         unfinished = self.oracle.unfinished(self.state.rows)
         return self.state.compact(unfinished if wanted is None else unfinished & wanted)
 
+    def advance(self, queries: int) -> None:
+        """Up to `queries` more for each row."""
+        for _ in range(queries):
+            if not self.going():
+                return
+            self.step()
+
     def step(self) -> None:
         """One query for each row."""
         state, oracle = self.state, self.oracle
@@ -94,17 +100,14 @@ class Search:
         state, trials = self.state, []
         genes = self.draws.uniform(state.rows, self.population, self.breeder.genes)
         genes = genes.to(state.delta).mul_(2).sub_(1)
-        values = P.chunk if genes.device.type == "cpu" else 2**26
+        values = 2**19 if genes.device.type == "cpu" else 2**26
         size = max(1, values // (self.population * self.canvas.size))
         for start in range(0, len(genes), size):
             places = slice(start, start + size)
             part = state.part(places) if size < len(genes) else state
             powers = self.spectrum.powers(part)
             if given is None:
-                downhill = self.belief.downhill(part)
-                if self.guide:
-                    downhill = self.guide.blend(part, downhill)
-                steps = self.breeder.breed(part, genes[places], powers, downhill)
+                steps = self.breeder.breed(part, genes[places], powers, self.belief.downhill(part))
             else:
                 steps = given[places, None]
             trials.append(self.belief.screen(part, steps, powers))
@@ -115,7 +118,7 @@ class Search:
         state, oracle = self.state, self.oracle
         nearest = oracle.distances[state.rows]
         state.waited += 1
-        stuck = state.waited >= P.pat * (1+oracle.queries[state.rows]//200)
+        stuck = state.waited >= _PATIENCE * (1 + oracle.queries[state.rows] // 200)
         changed = answer.success | stuck
         if not changed.any():
             return
@@ -123,7 +126,9 @@ class Search:
         crossing = (start / (start - answer.margins).clamp_min(1e-20)).clamp(0.5, 1)
         wider = (1.5 * state.radii).clamp_max(min(oracle.threat.eps, state.clean[0].numel() ** 0.5))
         wider = wider.where(nearest.isinf(), (state.radii + nearest) / 2)
-        radii = (P.shr * crossing * nearest).where(answer.success, wider.where(stuck, state.radii))
+        radii = (_SHRINK * crossing * nearest).where(
+            answer.success, wider.where(stuck, state.radii)
+        )
         radii = radii.clamp_min(1e-7)
         state.adopt(answer.success, images=answer.images, logits=answer.logits)
         delta = (state.images - state.clean) * per_image(radii / state.radii, state.images)

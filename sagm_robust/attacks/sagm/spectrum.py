@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from sagm_robust.attacks.simba import cosines
 from sagm_robust.attacks.walkers import Walkers
-from .knobs import P
 
 # The centre and width of each bell of power, where 1 is the finest stripe that the cells can hold.
 _BRIGHTNESS, _COLOUR, _STROKES = (0.65, 0.5), (0.1, 0.2), (0.25, 0.2)
@@ -26,7 +25,7 @@ class Spectrum:
         self._down, self._across = (_weighted_cosines(side).to(like) for side in (height, width))
         down, across = (torch.arange(side).to(like) / side for side in (height, width))
         radial = torch.hypot(down[:, None], across).flatten()
-        self._photo = torch.stack([_bell(radial, P.lum,P.lumw), _bell(radial, *_COLOUR) *P.chra]).log()
+        self._photo = torch.stack([_bell(radial, *_BRIGHTNESS), _bell(radial, *_COLOUR) / 2]).log()
         self._drawing = _bell(radial, *_STROKES).log() - self._photo
 
         knots = torch.linspace(0, 1, _KNOTS).to(like)
@@ -84,9 +83,9 @@ class Spectrum:
 
 
 def _bell(frequencies: Tensor, centre: float, width: float) -> Tensor:
-    return (-0.5 * ((frequencies - centre) / width) ** 2).exp() + P.floor
+    return (-0.5 * ((frequencies - centre) / width) ** 2).exp() + 0.02
 
 
 def _weighted_cosines(side: int) -> Tensor:
     off_centre = (2 * torch.arange(side) + 1) / side - 1
-    return cosines(side) * (-P.centre * off_centre**2).exp()
+    return cosines(side) * (-0.5 * off_centre**2).exp()

@@ -1,0 +1,117 @@
+"""The audit's stages. Each rule looks at one image alone, so batching changes no verdict."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sagm_robust.attacks.descent import PGD
+from sagm_robust.attacks.sagm.search import Search
+from sagm_robust.core.oracle import Oracle
+from sagm_robust.core.result import Symptom
+from sagm_robust.core.threat import norm_of
+
+# Lengths and counts at an effort of 1. Both grow with the effort's square root.
+_STEPS, _QUERIES, _ROUNDS = 20, 100, 6
+_RIVALS, _RIVALS_FOR_ALL = 9, 3
+_NEAR = 0.5  # the share of its clean margin that an image may have left, to count as near
+_NARROWING = 0.7  # how that share falls with each round
+_REACH = 3  # an image is within reach if this many more of its last gain would break it
+_PERSISTENCE = 1000  # the fewest queries for an image whose gradients are of no use
+
+
+class Cascade:
+    def __init__(self, oracle: Oracle, effort: float) -> None:
+        self.oracle, self.effort = oracle, effort
+        self.clean_margins = oracle.margins.clone()
+
+    def sound(self, rows: Tensor) -> Tensor:
+        """Take one gradient, and say for every row of the batch whether it was of no use."""
+        oracle, blind = self.oracle, torch.zeros_like(self.oracle.success)
+        if len(rows := rows[oracle.unfinished(rows)]):
+            _, gradient = oracle.ask_gradient(
+                self._start(rows, "sound"), rows, lambda z, own: oracle.goal[own].soft_margin(z)
+            )
+            blind[rows] = norm_of(gradient, "linf") == 0
+        return blind
+
+    def run(self, rows: Tensor) -> Tensor:
+        """Attack `rows`, and give those on which queries gained more than gradients."""
+        oracle = self.oracle
+        self._descend(rows, "any")
+        rivals = oracle.goal.rivals(oracle.best_logits, self._scaled(_RIVALS))
+        for rank, rival in enumerate(rivals.unbind(1)):
+            chosen = rows if rank < self._scaled(_RIVALS_FOR_ALL) else rows[self._near(rows, _NEAR)]
+            self._descend(chosen, f"rival {rank}", rival)
+
+        by_gradients, by_queries = self.clean_margins - oracle.margins, 0 * oracle.margins
+        left, rounds = rows, self._scaled(_ROUNDS)
+        for turn in range(2 * rounds):
+            if not len(left := left[oracle.unfinished(left)]):
+                break
+            before = oracle.margins.clone()
+            far = left[~self._near(left, _NEAR / 2)]
+            self._evolve(left, f"round {turn}")
+            oracle.note(far[oracle.success[far]], Symptom.BLACK_BOX_WON)
+            by_queries += before - oracle.margins
+            self._descend(left, None, self._leader())
+            if turn:
+                self._descend(left, f"restart {turn}", self._leader(), corner=True)
+            share = _NEAR * _NARROWING ** (turn * _ROUNDS / rounds) if turn + 1 < rounds else 0
+            left = left[self._near(left, share) | self._within_reach(left, before)]
+        else:
+            oracle.note(left[~oracle.success[left]], Symptom.STILL_IMPROVING)
+        return rows[(by_queries > by_gradients)[rows]]
+
+    def persist(self, rows: Tensor) -> None:
+        """SAGM alone. An image's queries double for as long as it stays within reach."""
+        oracle = self.oracle
+        if not len(rows := rows[oracle.unfinished(rows)]):
+            return
+        search = Search(oracle, rows, oracle.draws.fork("persist"))
+        queries = math.ceil(_PERSISTENCE * self.effort / 2 / oracle.repeats**0.5)
+        search.advance(queries)
+        for doubling in range(4):
+            before = oracle.margins.clone()
+            search.advance(queries * 2**doubling)
+            search.going(self._within_reach(search.state.rows, before))
+        oracle.note(search.state.rows, Symptom.STILL_IMPROVING)
+
+    def _descend(
+        self, rows: Tensor, start: str | None, rival: Tensor | None = None, corner: bool = False
+    ) -> None:
+        """Bold steps from the random `start` of that name, or fine ones from the best point."""
+        oracle = self.oracle
+        if not len(rows := rows[oracle.unfinished(rows)]):
+            return
+
+        def loss(logits: Tensor, own: Tensor) -> Tensor:
+            goal = oracle.goal[own]
+            return goal.soft_margin(logits) if rival is None else goal.margin_to(logits, rival[own])
+
+        images = self._start(rows, start, corner) if start else oracle.best[rows]
+        size = 1.0 if start else 0.3
+        walk = PGD(steps=max(5, self._scaled(_STEPS)), step_size=size, momentum=0.5, anneal=True)
+        walk.descend(oracle, images, rows, loss)
+
+    def _evolve(self, rows: Tensor, name: str) -> None:
+        search = Search(self.oracle, rows, self.oracle.draws.fork(name), population=4, warm=True)
+        search.advance(self._scaled(_QUERIES))
+
+    def _start(self, rows: Tensor, name: str, corner: bool = False) -> Tensor:
+        oracle = self.oracle
+        noise = oracle.draws.fork(name).uniform(rows, *oracle.clean.shape[1:])
+        return oracle.clean[rows] + oracle.threat.random_start(noise.round() if corner else noise)
+
+    def _leader(self) -> Tensor:
+        return self.oracle.goal.rivals(self.oracle.best_logits, 1)[:, 0]
+
+    def _near(self, rows: Tensor, share: float) -> Tensor:
+        return self.oracle.margins[rows] < share * self.clean_margins[rows]
+
+    def _within_reach(self, rows: Tensor, before: Tensor) -> Tensor:
+        margins = self.oracle.margins[rows]
+        return margins < _REACH * (before[rows] - margins)
+
+    def _scaled(self, amount: int) -> int:
+        return max(1, round(amount * math.sqrt(self.effort)))

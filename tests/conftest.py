@@ -1,0 +1,13 @@
+"""Tests see no data folder of the developer's, write nothing into the checkout, and share cores."""
+
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("SAGM_ROBUST_DATA", None)
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
