@@ -80,7 +80,7 @@ class Goal:
         return self._split(logits)[1].topk(min(count, logits.shape[1] - 1), dim=1).indices
 
     def contenders(self, logits: Tensor, count: int) -> Tensor:
-        """The `count` classes that decide the goal: the label or target, then the highest others."""
+        """The `count` classes that decide the goal: the label or target, then its rivals."""
         others = self._split(logits)[1].topk(min(count, logits.shape[1]) - 1, dim=1).indices
         return torch.cat([self._anchor[:, None], others], 1)
 

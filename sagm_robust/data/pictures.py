@@ -45,7 +45,7 @@ def read_picture(path: Path) -> Image.Image:
 
 
 def fit(picture: Image.Image, spec: Spec) -> Tensor:
-    """Resize and centre-crop as the model's own library does. A picture of the right size is kept."""
+    """Resize and centre-crop as the model's own library does. One of the right size is kept."""
     assert spec.shape
     channels, height, width = spec.shape
     picture = picture.convert("L" if channels == 1 else "RGB")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sagm_robust.core.errors import InputError
+from sagm_robust.core.errors import InputError, require_choice
 from sagm_robust.core.spec import Spec
 from sagm_robust.models.architectures import ARCHITECTURES, SMALLEST_SIDE
 
@@ -32,7 +32,7 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Any:
-        images = (images - self.mean) / self.std
+        images = ((images - self.mean) / self.std).to(images.dtype)
         if self.architecture:
             images = images.contiguous(memory_format=torch.channels_last)
         return self.network(images)
@@ -40,10 +40,7 @@ class Classifier(nn.Module):
 
 def build(architecture: str, spec: Spec, mean: Sequence[float], std: Sequence[float]) -> Classifier:
     """A built-in network with fresh weights, laid out channels-last."""
-    if architecture not in ARCHITECTURES:
-        raise InputError(
-            f"Unknown architecture {architecture!r}: choose from {', '.join(ARCHITECTURES)}."
-        )
+    require_choice("architecture", architecture, ARCHITECTURES)
     assert spec.shape
     assert spec.classes
     if min(spec.shape[1:]) < (smallest := SMALLEST_SIDE[architecture]):

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from sagm_robust.attacks import make_attack
-from sagm_robust.core.errors import InputError
+from sagm_robust.core.errors import InputError, require_choice
 from sagm_robust.core.threat import Threat
 from sagm_robust.models.weights import save_weights
 from sagm_robust.training import folder as run_folder
@@ -39,8 +39,7 @@ def fit(
     **trainer_options: Any,
 ) -> Path | None:
     """Train, or resume the same run, and give the weight file (None on helper processes)."""
-    if recipe.objective not in OBJECTIVES:
-        raise InputError(f"Unknown objective {recipe.objective!r}: use {', '.join(OBJECTIVES)}.")
+    require_choice("objective", recipe.objective, OBJECTIVES)
     queries = recipe.queries or _TRAINING_QUERIES
     attacks = [make_attack(name, queries=queries, steps=10) for name in recipe.attacks]
     torch.manual_seed(recipe.seed)
@@ -79,7 +78,8 @@ def fit(
 
     data = f"{train.name}: {len(train)} images, labels {zlib.crc32(train.labels.numpy()):08x}"
     default = Path("runs", f"{model.architecture}{'-adv' * recipe.adv}")
-    folder = run_folder.claim(out, default, asdict(recipe) | {"data": data})
+    settings = asdict(recipe) | {"data": data}
+    folder = run_folder.choose(out, default, settings)
     checkpoint = folder / run_folder.CHECKPOINT
     saver = ModelCheckpoint(
         folder, checkpoint.stem, enable_version_counter=False, save_on_train_epoch_end=True
@@ -97,6 +97,7 @@ def fit(
     except (ValueError, lightning.fabric.utilities.exceptions.MisconfigurationException) as error:
         raise InputError(" ".join(str(error).split())) from error
     if trainer.is_global_zero:
+        run_folder.begin(folder, settings)
         if train.notice:
             tell(train.notice)
         action = "Resuming" if checkpoint.exists() else "Training"

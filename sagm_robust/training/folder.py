@@ -11,16 +11,21 @@ FORMAT_VERSION = 1
 WEIGHTS, CHECKPOINT, SETTINGS = "model.safetensors", "last.ckpt", "training.json"
 
 
-def claim(out: Path | None, default: Path, settings: dict[str, Any]) -> Path:
-    """`out`, or the first folder named like `default`, that is free or holds this run unfinished."""
-    settings = json.loads(json.dumps({"format_version": FORMAT_VERSION} | settings))
+def choose(out: Path | None, default: Path, settings: dict[str, Any]) -> Path:
+    """`out`, or the first folder named like `default`: free, or with this run unfinished."""
     if out and (problem := _obstacle(out, settings)):
         raise InputError(f"{out} {problem}: choose another --out.")
-    folder = out or next(f for f in numbered(default) if not _obstacle(f, settings))
+    return out or next(f for f in numbered(default) if not _obstacle(f, settings))
+
+
+def begin(folder: Path, settings: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with atomic(folder / SETTINGS) as scratch:
-        scratch.write_text(json.dumps(settings, indent=1))
-    return folder
+        scratch.write_text(_text(settings))
+
+
+def _text(settings: dict[str, Any]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION} | settings, indent=1)
 
 
 def _obstacle(folder: Path, settings: dict[str, Any]) -> str | None:
@@ -34,7 +39,7 @@ def _obstacle(folder: Path, settings: dict[str, Any]) -> str | None:
         earlier = json.loads((folder / SETTINGS).read_bytes())
     except (OSError, ValueError):
         return f"holds a {CHECKPOINT} that this command did not write"
-    changed = [name for name, value in settings.items() if earlier.get(name) != value]
+    changed = [name for name, value in json.loads(_text(settings)).items() if earlier.get(name) != value]
     return (
         f"holds an unfinished run with other settings ({', '.join(changed)})" if changed else None
     )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lightning.pytorch import loggers
 
-from sagm_robust.core.errors import InputError
+from sagm_robust.core.errors import InputError, require_choice
 
 _KINDS = {
     "csv": loggers.CSVLogger,
@@ -16,8 +16,8 @@ _KINDS = {
 
 def make_loggers(names: tuple[str, ...], folder: Path) -> list[loggers.Logger]:
     """The named loggers, writing under `folder`; a CSV logger if none is named."""
-    if unknown := set(names) - set(_KINDS):
-        raise InputError(f"Unknown logger {unknown.pop()!r}: choose from {', '.join(_KINDS)}.")
+    for name in names:
+        require_choice("logger", name, _KINDS)
     try:
         return [_KINDS[name](save_dir=str(folder)) for name in names or ("csv",)]
     except ModuleNotFoundError as error:

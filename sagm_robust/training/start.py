@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from sagm_robust.core.errors import InputError
+from sagm_robust.core.errors import InputError, require_choice
 from sagm_robust.core.spec import Spec
 from sagm_robust.data import load_data
 from sagm_robust.data.imageset import ImageSet
 from sagm_robust.data.named import NAMED
 from sagm_robust.models import load_model
+from sagm_robust.models.architectures import ARCHITECTURES
 from sagm_robust.models.classifier import Classifier, build
 from sagm_robust.training.recipe import Recipe
 
@@ -22,6 +23,7 @@ def starting_point(
     """The model, the training set and the validation set."""
     source = load_model(recipe.init, download=download) if recipe.init else None
     architecture = recipe.model or (source and source.architecture) or "lenet5"
+    require_choice("architecture", architecture, ARCHITECTURES)
     # One of our own weight files goes on as it is, unless it is moved to other data.
     whole = source and source.architecture == architecture
     if source and whole and source.spec.dataset == _named(recipe.dataset or source.spec.dataset):
@@ -37,11 +39,13 @@ def starting_point(
         load_data(recipe.dataset, split, spec, data_dir=data_dir, download=download)
         for split in ("train", "validation")
     )
+    learnt = (source.spec.learnt if source else "") + train.marks
     if source and whole:
+        source.spec = replace(spec, learnt=learnt)
         return source, train, validation
 
     dataset = _named(recipe.dataset or spec.dataset)
-    spec = replace(spec, shape=train.shape, classes=train.classes, dataset=dataset)
+    spec = replace(spec, shape=train.shape, classes=train.classes, dataset=dataset, learnt=learnt)
     if source and len(source.mean) == train.shape[0]:
         mean, std = source.mean.flatten(), source.std.flatten()
     else:

@@ -36,7 +36,7 @@ class Belief:
         return learnt + state.weight[:, None] * state.hint if hasattr(state, "hint") else learnt
 
     def screen(self, state: Walkers, steps: Tensor, powers: Tensor) -> Walkers:
-        """Of each row's `steps`, the one with the highest expected improvement, and its forecast."""
+        """Of each row's `steps`, the one with the most expected gain, and its forecast."""
         coefficients = self.spectrum.transform(steps)
         prior = self.spectrum.variances(coefficients, powers).clamp_min_(1e-20)
         changes, overlaps = state.slopes @ steps.mT, state.explored @ steps.mT
@@ -65,7 +65,7 @@ class Belief:
         )
 
     def learn(self, state: Walkers, trial: Walkers, logits: Tensor, travel: Tensor) -> None:
-        """Take in the answer to `trial`. Beliefs fade with `travel`, the share of the ball crossed."""
+        """Take in the answer to `trial`. Beliefs fade with `travel`, a share of the ball."""
         errors = (leads_of(state, logits) - leads_of(state, state.logits) - trial.change).clamp(
             -1e6, 1e6
         )

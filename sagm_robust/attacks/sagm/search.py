@@ -96,7 +96,7 @@ class Search:
         self.belief.follow(state)
 
     def _screened(self, given: Tensor | None = None) -> Walkers:
-        """Each row's best trial, or the forecast for a `given` step. Rows go a cacheful at a time."""
+        """Each row's best trial, or the forecast for a `given` step, a cacheful at a time."""
         state, trials = self.state, []
         genes = self.draws.uniform(state.rows, self.population, self.breeder.genes)
         genes = genes.to(state.delta).mul_(2).sub_(1)

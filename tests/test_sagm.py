@@ -1,0 +1,76 @@
+"""What SAGM adds to the contract: few queries, priors, minimal mode and large images."""
+
+import math
+
+import pytest
+import torch
+from linear import Linear, linear_problem
+
+from sagm_robust import SAGM, InputError, SignHunter, Square, Threat, load_model
+from sagm_robust.data.named import load_sample
+
+
+def attack(settings, problem, **options):
+    return settings(problem.model, problem.images, problem.labels, problem.threat, **options)
+
+
+def test_it_needs_fewer_queries_than_its_peers():
+    data = load_sample("mnist", "validation").sample(60, seed=0)
+    task = load_model("lenet5"), data.images(), data.labels, Threat("linf", 0.3)
+    ours = SAGM(queries=200)(*task)
+    assert ours.success.float().mean() > 0.95
+    for peer in Square, SignHunter:
+        assert ours.queries.sum() < peer(queries=200)(*task).queries.sum() / 1.3
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_a_perfect_prior_needs_almost_no_queries(norm):
+    problem = linear_problem(norm, (0.7,) * 4, shape=(3, 8, 8), classes=2)
+    result = attack(SAGM(prior=problem.model), problem)
+    assert result.success.all()
+    assert (result.queries == 2).all()
+
+
+def test_a_wrong_prior_is_soon_ignored():
+    problem = linear_problem("linf", (0.3,) * 24, shape=(3, 8, 8), classes=2)
+    plain, misled = (
+        attack(SAGM(prior=prior), problem) for prior in (None, Linear(-problem.model.weight.data))
+    )
+    assert misled.success.all()
+    assert misled.queries.sum() < 2 * plain.queries.sum()
+
+
+@pytest.mark.parametrize(
+    ("prior", "cause"),
+    [
+        (Linear(torch.ones(5, 48)), "same classes"),
+        (Linear(torch.ones(3, 7)), "same images"),
+        (lambda images: images.flatten(1)[:, :3].detach(), "no gradients"),
+    ],
+)
+def test_an_unfit_prior_is_refused(prior, cause):
+    with pytest.raises(InputError, match=cause):
+        attack(SAGM(prior=prior), linear_problem())
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("bounded", [True, False])
+def test_minimal_mode_nears_the_true_distance(norm, bounded):
+    problem = linear_problem(norm, (0.1, 0.3, 0.5), classes=2)
+    threat = problem.threat if bounded else Threat(norm, math.inf)
+    result = SAGM(minimal=True, queries=400)(problem.model, problem.images, problem.labels, threat)
+    assert result.success.all()
+    assert result.queries.max() <= 400
+    torch.testing.assert_close(result.distances, threat.distance(result.images, problem.images))
+    assert (result.distances >= problem.distances * 0.999).all()
+    assert (result.distances < problem.distances * 1.5).all()
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_large_images_are_bred_on_coarser_cells(norm):
+    problem = linear_problem(norm, (0.01, 0.02), shape=(3, 160, 97), classes=2)
+    result = attack(SAGM(queries=300), problem)
+    assert result.success.all()
+    assert (
+        problem.threat.distance(result.images, problem.images) <= problem.threat.eps + 1e-5
+    ).all()
