@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from sagm_robust.core.result import Result as Result
     from sagm_robust.core.threat import Threat as Threat
     from sagm_robust.models import load_model as load_model
+    from sagm_robust.report.comparing import compare as compare
+    from sagm_robust.report.evaluating import evaluate as evaluate
     from sagm_robust.training.callback import AdversarialCallback as AdversarialCallback
 
 # Names load on first use: torch takes seconds to import, and `--help` and `compare` need none.
@@ -19,6 +21,8 @@ _HOMES = {
     "InputError": "core.errors",
     "Result": "core.result",
     "Threat": "core.threat",
+    "compare": "report.comparing",
+    "evaluate": "report.evaluating",
     "load_model": "models",
 }
 

@@ -60,7 +60,7 @@ def fit(
         attacks=attacks,
         share=recipe.share,
         steps=recipe.steps,
-        limit=500 if recipe.adv else 128,
+        limit=256 if recipe.adv else 128,
         seed=recipe.seed,
     )
     # Hardened networks underfit, so they get less augmentation.

@@ -39,7 +39,9 @@ def _obstacle(folder: Path, settings: dict[str, Any]) -> str | None:
         earlier = json.loads((folder / SETTINGS).read_bytes())
     except (OSError, ValueError):
         return f"holds a {CHECKPOINT} that this command did not write"
-    changed = [name for name, value in json.loads(_text(settings)).items() if earlier.get(name) != value]
+    changed = [
+        name for name, value in json.loads(_text(settings)).items() if earlier.get(name) != value
+    ]
     return (
         f"holds an unfinished run with other settings ({', '.join(changed)})" if changed else None
     )

@@ -22,7 +22,7 @@ class SAGM(BlackBox):
     """A model with gradients and the same classes. Calls to it do not count as queries."""
     minimal: bool = False
     """Spend the whole budget on shrinking the perturbation (Eq. 2)."""
-    population: int = 8
+    population: int = 4
     """Trials bred for each query."""
     momentum: float = 1.0
     """The share of the simulated gradient that one query hands on to the next."""

@@ -9,8 +9,8 @@ from sagm_robust.attacks.sagm.spectrum import Spectrum
 from sagm_robust.attacks.walkers import Walkers
 from sagm_robust.core.goal import Goal
 
-_CLASSES = 10
-_REMEMBERED = 8  # the latest queries, whose directions count as explored
+_CLASSES = 6
+_REMEMBERED = 4  # the latest queries, whose directions count as explored
 _NONLINEAR = 0.2  # the variance that no slope explains, as a share of the prior's
 _OPTIMISM = 2.0, 0.9  # the factor on a trial's spread, for photos and for drawings
 
@@ -64,6 +64,7 @@ class Belief:
             parts=parts,
         )
 
+    @torch.inference_mode()
     def learn(self, state: Walkers, trial: Walkers, logits: Tensor, travel: Tensor) -> None:
         """Take in the answer to `trial`. Beliefs fade with `travel`, a share of the ball."""
         errors = (leads_of(state, logits) - leads_of(state, state.logits) - trial.change).clamp(
@@ -86,8 +87,8 @@ class Belief:
         self.turn += 1
 
     def follow(self, state: Walkers) -> None:
-        """Track any class that has come to the front, in place of the one furthest behind."""
-        if state.logits.shape[1] > _CLASSES:
+        """Now and then, track any class that has come to the front, in place of the last."""
+        if state.logits.shape[1] > _CLASSES and self.turn % 4 == 1:
             front = self.goal[state.rows].contenders(state.logits, 2)[:, 1]
             new = (state.classes != front[:, None]).all(1).nonzero()[:, 0]
             last = leads_of(state, state.logits)[new].argmin(1)

@@ -26,7 +26,7 @@ class Search:
         rows: Tensor,
         draws: Draws,
         *,
-        population: int = 8,
+        population: int = 4,
         momentum: float = 1.0,
         adapt_rates: bool = True,
         adapt_prior: bool = True,
@@ -95,12 +95,13 @@ class Search:
         state.delta = self.canvas.pooled(state.images - state.clean)
         self.belief.follow(state)
 
+    @torch.inference_mode()  # hundreds of small operations, each a little quicker so
     def _screened(self, given: Tensor | None = None) -> Walkers:
         """Each row's best trial, or the forecast for a `given` step, a cacheful at a time."""
         state, trials = self.state, []
         genes = self.draws.uniform(state.rows, self.population, self.breeder.genes)
         genes = genes.to(state.delta).mul_(2).sub_(1)
-        values = 2**19 if genes.device.type == "cpu" else 2**26
+        values = 2**20 if genes.device.type == "cpu" else 2**26
         size = max(1, values // (self.population * self.canvas.size))
         for start in range(0, len(genes), size):
             places = slice(start, start + size)

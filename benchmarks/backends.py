@@ -1,0 +1,50 @@
+"""One network as a Python factory, an ONNX file and a model on KServe (run .ci/server first).
+
+python -m benchmarks.backends
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from benchmarks.commands import evaluated
+from benchmarks.common import store, stored, table
+from benchmarks.serving import export_onnx, seen, serving
+from sagm_robust import load_model
+from sagm_robust.evaluation.store import Run
+
+FLAGS = "--dataset", "mnist", "--attack", "sagm", "--queries", 100, "--eps", 0.2, "--limit", 300
+
+
+def network() -> nn.Module:
+    return nn.Sequential(load_model("lenet5"))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, first = Path(scratch), None
+        file = export_onnx(network(), torch.rand(2, 1, 28, 28), folder / "lenet5.onnx")
+        with serving(file) as origin:
+            for name, source in (
+                ("factory", f"{__file__}:network"),
+                ("onnx", file),
+                ("served", f"{origin}/v2/models/lenet5"),
+            ):
+                summary, _ = evaluated("--model", source, *FLAGS, out=folder / name)
+                answers = Run.load(folder / name).rows["clean_prediction"]
+                first = answers if first is None else first
+                cells = [
+                    f"{(answers == first).sum()} of {len(answers)}",
+                    f"{summary['attacks']['sagm']['success_rate']:.1%}",
+                    summary["total_queries"],
+                    seen(origin)["lenet5"] if name == "served" else "",
+                ]
+                store("backends", name, cells)
+    header = ["Model", "Same clean predictions", "SAGM success", "Queries", "Counted by the server"]
+    print(table(header, [[key, *cells] for key, cells in stored("backends").items()]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""SAGM's minimal mode: how small a change it reaches, beside FMN, which has the gradients.
+
+python -m benchmarks.minimal --model lenet5 --model alexnet
+"""
+
+import argparse
+import math
+
+from benchmarks.common import SOURCE_HELP, store, stored, subject, table
+from sagm_robust import FMN, SAGM, Threat
+from sagm_robust.evaluation.similarity import ssim
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", action="append", default=[], help=SOURCE_HELP)
+    parser.add_argument("--norm", default="l2", choices=["linf", "l2"])
+    parser.add_argument("--images", type=int, default=100)
+    parser.add_argument("--budget", type=int, default=1000)
+    options = parser.parse_args()
+    threat = Threat(options.norm, math.inf)
+    for source in options.model:
+        case = subject(source, options.images)
+        right = case.data.subset(case.model(case.data.images()).argmax(1) == case.data.labels)
+        task = case.model, right.images(), right.labels, threat
+        found, white = SAGM(minimal=True, queries=options.budget)(*task), FMN()(*task)
+        cells = [
+            f"{found.success.float().mean():.1%}",
+            f"{ssim(found.images, right.images()).mean():.3f}",
+            f"{found.distances.median():.3g} / {white.distances.median():.3g}",
+        ]
+        store("minimal", f"{case.name}, {threat.norm}, {len(right)}, {options.budget}", cells)
+    header = ["Model, norm, images, budget", "Success", "Mean SSIM", "Median distance, SAGM / FMN"]
+    print(table(header, [[key, *cells] for key, cells in stored("minimal").items()]))
+
+
+if __name__ == "__main__":
+    main()
