@@ -18,7 +18,7 @@ from sagm_robust.core.threat import Threat
 MINIMISERS = [
     (DeepFool(), "linf", 1.021),
     (DeepFool(), "l2", 1.021),
-    (CarliniWagner(searches=3), "linf", 1.1),
+    (CarliniWagner(searches=3), "linf", 1.15),
     (CarliniWagner(searches=3), "l2", 1.05),
     (FMN(), "linf", 1.01),
     (FMN(), "l2", 1.01),

@@ -29,10 +29,16 @@ def see_through():
     return Image.fromarray(np.dstack([COLOUR, alpha])), "png", {}, np.where(alpha, COLOUR, 255)
 
 
+def with_palette():
+    picture = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(6, 8))
+    picture.putpalette(COLOUR.tobytes())
+    return picture, "gif", {}, COLOUR
+
+
 FORMS = {
     "rotation tag": turned,
     "transparent": see_through,
-    "palette": lambda: (Image.fromarray(COLOUR).quantize(), "gif", {}, COLOUR),
+    "palette": with_palette,
     "cmyk": lambda: (Image.fromarray(COLOUR).convert("CMYK"), "TIF", {}, COLOUR),
     "webp": lambda: (Image.fromarray(COLOUR), "webp", {"lossless": True}, COLOUR),
     "grey": lambda: (Image.fromarray(GREY), "bmp", {}, GREY),

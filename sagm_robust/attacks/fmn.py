@@ -49,8 +49,8 @@ class FMN(Minimiser):
                 oracle, state, answer, gradient, cosine(progress, self.gamma, 1e-3)
             )
             moved = state.images.sub(unit(gradient, "l2"), alpha=first * cosine(progress, 1, 0.01))
-            delta = threat.shrink(moved.clamp_(0, 1).sub_(state.clean), state.radii)
-            state.images = delta.add_(state.clean)
+            delta = threat.shrink(moved.sub_(state.clean), state.radii)
+            state.images = delta.add_(state.clean).clamp_(0, 1)
         if state.going(oracle):
             oracle.ask(state.images, state.rows)
 
@@ -68,6 +68,6 @@ def _radii(
         gap = answer.margins.abs() / norm_of(gradient, DUALS[norm]).clamp_min(TINY)
         distances = oracle.threat.distance(state.images, state.clean)
         larger = larger.where(nearest.isfinite(), (distances + gap) * (1 + gamma) + 1e-6)
-        smaller = smaller.minimum(distances)
+        smaller = smaller.minimum((distances - gap).maximum(distances / 2))
     whole_range = math.prod(gradient.shape[1:]) ** (1 / max(1, ORDERS[norm]))
     return torch.where(answer.success, smaller.minimum(nearest), larger).clamp_max(whole_range)
