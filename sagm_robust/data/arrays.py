@@ -65,9 +65,13 @@ def _pairs(keys: list[str], path: Path) -> list[tuple[str, str, Split | None]]:
     known = {key.casefold(): key for key in keys}
     forms: list[tuple[str, Split | None]]
     forms = [(form, SPLITS[word]) for word in SPLITS for form in (f"{word}_{{}}", f"{{}}_{word}")]
-    for choices in forms, [("{}", None)]:
+    unsplit: list[tuple[str, Split | None]] = [("{}", None)]
+    for choices in forms, unsplit:
         for pair in _PAIRS:
-            named = [(*(known.get(form.format(n)) for n in pair), split) for form, split in choices]
+            named = [
+                (known.get(form.format(pair[0])), known.get(form.format(pair[1])), split)
+                for form, split in choices
+            ]
             if found := [(x, y, split) for x, y, split in named if x and y]:
                 return found
     raise InputError(f"{path} holds {', '.join(keys)}: call its arrays 'images' and 'labels'.")

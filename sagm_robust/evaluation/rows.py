@@ -107,7 +107,7 @@ class Examiner:
 
 
 def _attack_columns(verdict: Judgement, clean: Tensor) -> dict[str, Tensor]:
-    columns = {}
+    columns: dict[str, Tensor] = {}
     for name, result in verdict.results.items():
         own = {
             "success": result.success,

@@ -46,5 +46,5 @@ def build(architecture: str, spec: Spec, mean: Sequence[float], std: Sequence[fl
     if min(spec.shape[1:]) < (smallest := SMALLEST_SIDE[architecture]):
         raise InputError(f"{architecture} needs images of at least {smallest}×{smallest} pixels.")
     network = ARCHITECTURES[architecture](spec.shape, len(spec.classes))
-    network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = network.to(memory_format=torch.channels_last)
     return Classifier(network, spec, mean=mean, std=std, architecture=architecture)

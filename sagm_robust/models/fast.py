@@ -24,7 +24,7 @@ def fast(model: Model) -> Model:
             if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
                 setattr(parent, name, fuse_conv_bn_eval(first, second))
                 setattr(parent, next_name, nn.Identity())
-    folded.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    folded.network.to(memory_format=torch.channels_last)
     probe = torch.rand(2, *model.spec.shape, generator=torch.Generator().manual_seed(0))
     probe = probe.to(model.mean.device)
     same = torch.allclose(folded(probe), plain(probe), rtol=1e-3, atol=1e-3)

@@ -8,6 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from sagm_robust.evaluation.store import Run
@@ -27,8 +28,7 @@ _STYLE: Any = {
     "axes.edgecolor": "#98a1b0",
     "axes.grid": True,
     "grid.color": "#e6e9ee",
-    "axes.prop_cycle": matplotlib.cycler(linestyle=["-", "--", ":"])
-    * matplotlib.cycler(color=_COLOURS),
+    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=_COLOURS),
 }
 
 

@@ -54,7 +54,7 @@ def evaluate(
     spec = getattr(model, "spec", None)
     spec = spec if isinstance(spec, Spec) else Spec(trained=True)
     if isinstance(data, tuple):
-        data = _in_memory(*map(torch.as_tensor, data), spec)
+        data = _in_memory(torch.as_tensor(data[0]), torch.as_tensor(data[1]), spec)
     if not isinstance(data, ImageSet):
         dataset = None if data is None else str(data)
         data = load_data(dataset, "test", spec, data_dir=Path(data_dir))

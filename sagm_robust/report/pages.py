@@ -67,7 +67,7 @@ def _gallery(run: Run, wanted: np.ndarray) -> list[Record]:
     labels = rows["label"][pictures["row"][places]]
     turns = [int((labels[:index] == label).sum()) for index, label in enumerate(labels)]
     cards = []
-    for place in places[np.lexsort((labels, turns))][:_GALLERY]:
+    for place in places[np.lexsort((labels, np.array(turns)))][:_GALLERY]:
         row = pictures["row"][place]
         cards.append(
             {key: pictures[key][place] for key in ("original", "change", "result")}

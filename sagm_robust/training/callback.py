@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import lightning
 import torch
+from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from sagm_robust.core.attack import Attack
@@ -20,11 +20,10 @@ from sagm_robust.training.hardener import Hardener
 from sagm_robust.training.keeper import Keeper
 from sagm_robust.training.watch import Watch
 
-Trainer, Module = lightning.Trainer, lightning.LightningModule
 _MAX_STEPS = 10
 
 
-class AdversarialCallback(lightning.Callback):
+class AdversarialCallback(Callback):
     """Attacks `limit` validation or test images, and logs figures such as `val/robust_accuracy`.
 
     With `harden=True` it also perturbs training batches (see `Hardener` for `attacks`, `share`
@@ -58,7 +57,7 @@ class AdversarialCallback(lightning.Callback):
         self._watch: Watch | None = None
         self._latest = -1
 
-    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         with torch.inference_mode(False):
             self._model = Classifier(find_network(pl_module), Spec(), mean=self.mean, std=self.std)
             for name in "mean", "std":
@@ -67,28 +66,30 @@ class AdversarialCallback(lightning.Callback):
         if stage == "fit" and not trainer.ckpt_path:
             self.keeper = Keeper()
 
-    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # No hook can replace a batch, so the strategy's step is wrapped for the length of the fit.
         if self.harden:
             step = trainer.strategy.training_step
             vars(trainer.strategy)["training_step"] = partial(self._hardened_step, trainer, step)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         vars(trainer.strategy).pop("training_step", None)
         if self.harden and self.keeper.epoch < self._latest:
             self.keeper.restore(pl_module)
             _tell(trainer, f"Kept epoch {self.keeper.epoch + 1}, the most robust in validation.")
 
-    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         vars(trainer.strategy).pop("training_step", None)
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._watch = Watch(trainer, self.limit)
 
     def on_validation_batch_start(
         self,
         trainer: Trainer,
-        pl_module: Module,
+        pl_module: LightningModule,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,
@@ -96,7 +97,7 @@ class AdversarialCallback(lightning.Callback):
         if self._watch and dataloader_idx == 0:
             self._watch.add(*self._unpack(batch))
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         watch, self._watch = self._watch, None
         if not watch or trainer.sanity_checking:
             return
@@ -127,7 +128,7 @@ class AdversarialCallback(lightning.Callback):
         self.keeper.load_state_dict(state_dict["keeper"])
         self._latest = state_dict["latest"]
 
-    def _guard(self, trainer: Trainer, module: Module, robust: float, count: int) -> None:
+    def _guard(self, trainer: Trainer, module: LightningModule, robust: float, count: int) -> None:
         self._latest = trainer.current_epoch
         if not self.keeper.collapsed(robust):
             self.keeper.offer(module, trainer.current_epoch, robust, count)

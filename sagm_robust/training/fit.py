@@ -76,7 +76,7 @@ def fit(
         seed=recipe.seed,
     )
 
-    data = f"{train.name}: {len(train)} images, labels {zlib.crc32(train.labels.numpy()):08x}"
+    data = f"{train.name}: {len(train)} images, labels {zlib.crc32(train.labels.numpy().data):08x}"
     default = Path("runs", f"{model.architecture}{'-adv' * recipe.adv}")
     settings = asdict(recipe) | {"data": data}
     folder = run_folder.choose(out, default, settings)

@@ -3,31 +3,29 @@
 import time
 from typing import Any
 
-import lightning
+from lightning import Callback, LightningModule, Trainer
 from rich.console import Console
 from rich.progress import Progress
 
 from sagm_robust.training.batches import own_samples
 from sagm_robust.training.keeper import Keeper
 
-Trainer, Module = lightning.Trainer, lightning.LightningModule
 
-
-class Accuracy(lightning.Callback):
+class Accuracy(Callback):
     """Logs `val/accuracy` over the whole validation set; with `choose`, ends on the best epoch."""
 
     def __init__(self, choose: bool) -> None:
         self.choose, self.keeper = choose, Keeper()
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._right: list[bool] = []
 
     def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: Module, outputs: Any, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
         self._right += outputs.tolist()
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         right = self._right[: own_samples(trainer)]
         counts = next(pl_module.parameters()).float().new_tensor([sum(right), len(right)])
         correct, count = trainer.strategy.reduce(counts, reduce_op="sum").tolist()
@@ -35,7 +33,7 @@ class Accuracy(lightning.Callback):
         if self.choose:
             self.keeper.offer(pl_module, trainer.current_epoch, correct / count, count)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.keeper.restore(pl_module)
 
     def state_dict(self) -> dict[str, Any]:
@@ -45,10 +43,10 @@ class Accuracy(lightning.Callback):
         self.keeper.load_state_dict(state_dict)
 
 
-class EpochLines(lightning.Callback):
+class EpochLines(Callback):
     """A bar while an epoch runs, and a line when it ends."""
 
-    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.monotonic()
         self._bar = Progress(console=Console(quiet=not trainer.is_global_zero), transient=True)
         self._task = self._bar.add_task("Training", total=trainer.estimated_stepping_batches)
@@ -57,7 +55,7 @@ class EpochLines(lightning.Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._bar.update(self._task, completed=trainer.global_step)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         figures = trainer.callback_metrics
         self._bar.console.print(
             f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  "
