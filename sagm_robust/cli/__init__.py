@@ -1,5 +1,7 @@
 """The command line. Commands import torch only when they run, so `--help` is instant."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -18,6 +20,9 @@ for command in evaluate.evaluate, train.train, compare.compare, models.models, r
 
 
 def main() -> None:
+    # Importing torch makes a great many lasting objects, and scanning them again costs seconds.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except (InputError, OSError) as error:

@@ -95,7 +95,7 @@ class Cascade:
         walk.descend(oracle, images, rows, loss)
 
     def _evolve(self, rows: Tensor, name: str) -> None:
-        search = Search(self.oracle, rows, self.oracle.draws.fork(name), warm=True)
+        search = Search(self.oracle, rows, self.oracle.draws.fork(name), population=4, warm=True)
         search.advance(self._scaled(_QUERIES))
 
     def _start(self, rows: Tensor, name: str, corner: bool = False) -> Tensor:

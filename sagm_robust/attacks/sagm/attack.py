@@ -22,8 +22,8 @@ class SAGM(BlackBox):
     """A model with gradients and the same classes. Calls to it do not count as queries."""
     minimal: bool = False
     """Spend the whole budget on shrinking the perturbation (Eq. 2)."""
-    population: int = 4
-    """Trials bred for each query."""
+    population: int = 8
+    """The most trials bred for one query."""
     momentum: float = 1.0
     """The share of the simulated gradient that one query hands on to the next."""
     adapt_rates: bool = True

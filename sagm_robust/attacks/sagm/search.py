@@ -26,7 +26,7 @@ class Search:
         rows: Tensor,
         draws: Draws,
         *,
-        population: int = 4,
+        population: int = 8,
         momentum: float = 1.0,
         adapt_rates: bool = True,
         adapt_prior: bool = True,
@@ -99,10 +99,12 @@ class Search:
     def _screened(self, given: Tensor | None = None) -> Walkers:
         """Each row's best trial, or the forecast for a `given` step, a cacheful at a time."""
         state, trials = self.state, []
-        genes = self.draws.uniform(state.rows, self.population, self.breeder.genes)
+        # Screening pays once something has been learnt, so the first generations are small.
+        population = min(self.population, 4 + self.belief.turn // 8)
+        genes = self.draws.uniform(state.rows, population, self.breeder.genes)
         genes = genes.to(state.delta).mul_(2).sub_(1)
         values = 2**20 if genes.device.type == "cpu" else 2**26
-        size = max(1, values // (self.population * self.canvas.size))
+        size = max(1, values // (population * self.canvas.size))
         for start in range(0, len(genes), size):
             places = slice(start, start + size)
             part = state.part(places) if size < len(genes) else state

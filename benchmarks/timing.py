@@ -1,0 +1,99 @@
+"""Where the time goes: each command by the clock, and each attack through the Python API.
+
+    python -m benchmarks.timing commands attacks compile
+
+Run it on a quiet machine. `attacks` uses networks that nothing was tuned to, with a budget of 40.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from benchmarks.commands import command, evaluated
+from benchmarks.common import store, stored, subject, table
+from sagm_robust import Audit, Threat
+from sagm_robust.attacks import ATTACKS, make_attack
+from sagm_robust.core.shipped import shipped
+from sagm_robust.core.spec import Spec
+from sagm_robust.evaluation.meter import Meter
+from sagm_robust.models.classifier import build
+from sagm_robust.models.fast import fast
+
+Rows = Iterator[tuple[str, list[str]]]
+SIZES = (
+    ("lenet5", (1, 28, 28), (1, 100, 5000)),
+    ("five-stage", (3, 32, 32), (1, 100)),
+    ("five-stage", (3, 224, 224), (1, 8)),
+)
+
+
+def commands() -> Rows:
+    """The whole command, start-up included, and the share of the attacking spent in the model."""
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = [(name, ()) for name in shipped()] + [("lenet5", ("--limit", n)) for n in (1, 5000)]
+        for name, flags in runs:
+            label = " ".join(map(str, ["evaluate --model", name, *flags]))
+            out = Path(scratch, "-".join(map(str, [name, *flags])))
+            summary, usage = evaluated("--model", name, *flags, out=out)
+            share = summary["model_seconds"] / summary["seconds"]
+            yield label, [f"{usage.seconds:.0f} s", f"{share:.0%}"]
+        pair = Path(scratch, "lenet5"), Path(scratch, "lenet5-adv"), "--out", scratch
+        for words in ["--help"], ["models"], ["compare", *pair]:
+            yield words[0], [f"{min(command(*words).seconds for _ in range(3)):.2f} s", ""]
+
+
+def attacks() -> Rows:
+    """Microseconds a query, and the share of them in the model, at a radius too small to succeed."""
+    torch.manual_seed(0)
+    cases = []
+    for architecture, shape, counts in SIZES:
+        spec = Spec(shape=shape, classes=tuple("0123456789"))
+        model = fast(build(architecture, spec, [0.5], [0.25]))
+        for images in (torch.rand(count, *shape) for count in counts):
+            cases.append((model, images, model(images).argmax(1)))
+    for name, kind in ATTACKS.items():
+        cells, attack = [], make_attack(name, queries=41)
+        for model, images, labels in cases:
+            meter, start = Meter(model), time.perf_counter()
+            budget = make_attack(name, queries=21) if len(images) > 100 else attack
+            budget(meter, images, labels, Threat(kind.norms[0], 1e-5))
+            seconds = time.perf_counter() - start
+            cells.append(f"{1e6 * seconds / meter.queries:,.0f} ({meter.seconds / seconds:.0%})")
+        yield name, cells
+
+
+def compiled() -> Rows:
+    """An audit with and without `torch.compile`, compile time included."""
+    case = subject("alexnet-adv", 100)
+    task = case.data.images(), case.data.labels, case.threat("linf")
+    models: dict[str, nn.Module] = {"eager": case.model, "compiled": torch.compile(case.model)}
+    for name, model in models.items():
+        start = time.perf_counter()
+        Audit()(model, *task)
+        yield name, [f"{time.perf_counter() - start:.0f} s"]
+
+
+PARTS = {
+    "commands": (commands, ["Command", "Time", "In the model"]),
+    "attacks": (attacks, ["Attack", *(f"{s[1]} px × {n:,}" for _, s, ns in SIZES for n in ns)]),
+    "compile": (compiled, ["Audit of alexnet-adv, 100 images", "Time"]),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    for part in parser.parse_args().parts:
+        measure, header = PARTS[part]
+        for key, cells in measure():
+            store(f"timing-{part}", key, cells)
+        print(table(header, [[key, *cells] for key, cells in stored(f"timing-{part}").items()]))
+
+
+if __name__ == "__main__":
+    main()
