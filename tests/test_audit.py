@@ -52,6 +52,15 @@ def test_hidden_gradients_are_named_and_do_not_help(digits, bare, wrap, symptom)
     assert (result.success != bare.success).sum() <= 2
 
 
+def test_dead_gradients_near_the_image_do_not_pass_for_l2_robustness(digits):
+    """AutoAttack leaves a few percent of this model's images; PGD leaves most."""
+    task = load_model("lenet5-adv"), *digits[1:], Threat("l2", 2.5)
+    assert PGD()(*task).success.float().mean() < 0.7
+    result = Audit()(*task)
+    assert result.success.float().mean() > 0.9
+    assert task[-1].distance(result.images, digits[1]).max() <= 2.5001
+
+
 class _Reversed(torch.autograd.Function):
     @staticmethod
     def forward(_, images):

@@ -94,13 +94,16 @@ class Oracle:
         """The logits of the clean images once more. It counts as a query, but decides nothing."""
         return self._repeated(self._admit(self.clean[rows], rows))
 
-    def ask_gradient(self, images: Tensor, rows: Tensor, loss: Loss) -> tuple[Answer, Tensor]:
+    def ask_gradient(
+        self, images: Tensor, rows: Tensor, loss: Loss, *, beyond: bool = False
+    ) -> tuple[Answer, Tensor]:
         """Query the model, and differentiate `loss` by the images.
 
         A loss with K columns gives gradients of shape (rows, K, *image) from one forward pass.
-        Pixels that the mask keeps get a zero gradient.
+        Pixels that the mask keeps get a zero gradient. With `beyond`, images may leave the ball;
+        those that do are answered, but never kept.
         """
-        images = self._admit(images, rows)
+        images = self._admit(images, rows, beyond)
         logits, gradient = self._differentiate(images, rows, loss)
         for _ in range(self.repeats - 1):
             more_logits, more_gradient = self._differentiate(images, rows, loss)
@@ -115,7 +118,7 @@ class Oracle:
         if self.region.mask is not None:
             mask = self.region.mask[rows]
             gradient = gradient * (mask if gradient.ndim == mask.ndim else mask[:, None])
-        return self._record(images, self._averaged(logits), rows), self._averaged(gradient)
+        return self._record(images, self._averaged(logits), rows, beyond), self._averaged(gradient)
 
     def note(self, rows: Tensor, symptom: Symptom) -> None:
         self.symptoms[rows] |= int(symptom)
@@ -136,13 +139,13 @@ class Oracle:
             symptoms=self.symptoms,
         )
 
-    def _admit(self, images: Tensor, rows: Tensor) -> Tensor:
+    def _admit(self, images: Tensor, rows: Tensor, beyond: bool = False) -> Tensor:
         queries = self.queries.index_add(0, rows, torch.full_like(rows, self.repeats))
         if queries.max() > self.budget:
             raise RuntimeError("The attack asked past its budget: filter rows with `unfinished`.")
         self.queries = queries
         images = images.detach().to(self.clean.dtype).nan_to_num(0.5)
-        return (self.region.valid if self.minimal else self.region.project)(images, rows)
+        return (self.region.valid if self.minimal or beyond else self.region.project)(images, rows)
 
     def _repeated(self, images: Tensor) -> Tensor:
         logits = self._logits(images)
@@ -184,7 +187,7 @@ class Oracle:
             gradients.append(parts[0] if losses.ndim == 1 else torch.stack(parts, 1))
         return torch.cat(all_logits), torch.cat(gradients).contiguous()
 
-    def _record(self, images: Tensor, logits: Tensor, rows: Tensor) -> Answer:
+    def _record(self, images: Tensor, logits: Tensor, rows: Tensor, beyond: bool = False) -> Answer:
         goal, predictions = self.goal[rows], predictions_of(logits)
         if (unanswered := predictions < 0).any():
             self.note(rows[unanswered], Symptom.NAN_ANSWERS)
@@ -192,14 +195,15 @@ class Oracle:
         margins, success = goal.margin(logits), goal.reached(predictions)
 
         failed, inside = ~(success | self.success[rows]), success
-        if self.minimal and self.threat.eps < torch.inf:
+        if (self.minimal or beyond) and self.threat.eps < torch.inf:
             allowed = self.region.contains(images, rows)
             failed, inside = failed & allowed, success & allowed
         kept = _improvements(self.margins, rows, margins, failed)
         self._keep(kept, rows, images, logits, margins, predictions)
-        if success.any():
+        counted = success if self.minimal else inside
+        if counted.any():
             distances = self.threat.distance(images, self.clean.index_select(0, rows))
-            kept = _improvements(self.distances, rows, distances, success)
+            kept = _improvements(self.distances, rows, distances, counted)
             self.distances[rows[kept]] = distances[kept]
             if self.minimal:
                 self.nearest.index_copy_(0, rows[kept], images.index_select(0, kept))

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from sagm_robust.attacks.audit.approach import approach
 from sagm_robust.attacks.descent import PGD
 from sagm_robust.attacks.sagm.search import Search
 from sagm_robust.core.oracle import Oracle
@@ -17,6 +18,7 @@ _RIVALS, _RIVALS_FOR_ALL = 9, 3
 _NEAR = 0.5  # the share of its clean margin that an image may have left, to count as near
 _NARROWING = 0.7  # how that share falls with each round
 _REACH = 3  # an image is within reach if this many more of its last gain would break it
+_SMOOTH = 0.01  # where queries gain less than this share of a margin, gradients have done the job
 _PERSISTENCE = 1000  # the fewest queries for an image whose gradients are of no use
 
 
@@ -39,10 +41,13 @@ class Cascade:
         """Attack `rows`, and give those on which queries gained more than gradients."""
         oracle = self.oracle
         self._descend(rows, "any")
+        self._approach(rows, "approach")
         rivals = oracle.goal.rivals(oracle.best_logits, self._scaled(_RIVALS))
         for rank, rival in enumerate(rivals.unbind(1)):
-            chosen = rows if rank < self._scaled(_RIVALS_FOR_ALL) else rows[self._near(rows, _NEAR)]
-            self._descend(chosen, f"rival {rank}", rival)
+            if rank < self._scaled(_RIVALS_FOR_ALL):
+                self._descend(rows, f"rival {rank}", rival)
+            else:
+                self._descend(rows[self._near(rows, _NEAR)], f"rival {rank}", rival, _STEPS // 2)
 
         by_gradients, by_queries = self.clean_margins - oracle.margins, 0 * oracle.margins
         left, rounds = rows, self._scaled(_ROUNDS)
@@ -55,10 +60,13 @@ class Cascade:
             oracle.note(far[oracle.success[far]], Symptom.BLACK_BOX_WON)
             by_queries += before - oracle.margins
             self._descend(left, None, self._leader())
-            if turn:
+            if oracle.threat.norm == "l2":
+                self._approach(left, f"restart {turn}")
+            elif turn:
                 self._descend(left, f"restart {turn}", self._leader(), corner=True)
             share = _NEAR * _NARROWING ** (turn * _ROUNDS / rounds) if turn + 1 < rounds else 0
-            left = left[self._near(left, share) | self._within_reach(left, before)]
+            rugged = (by_queries > _SMOOTH * oracle.margins)[left] | (turn == 0)
+            left = left[self._near(left, share) & rugged | self._within_reach(left, before)]
         else:
             oracle.note(left[~oracle.success[left]], Symptom.STILL_IMPROVING)
         return rows[(by_queries > by_gradients)[rows]]
@@ -78,7 +86,12 @@ class Cascade:
         oracle.note(search.state.rows, Symptom.STILL_IMPROVING)
 
     def _descend(
-        self, rows: Tensor, start: str | None, rival: Tensor | None = None, corner: bool = False
+        self,
+        rows: Tensor,
+        start: str | None,
+        rival: Tensor | None = None,
+        steps: int = _STEPS,
+        corner: bool = False,
     ) -> None:
         """Bold steps from the random `start` of that name, or fine ones from the best point."""
         oracle = self.oracle
@@ -91,8 +104,14 @@ class Cascade:
 
         images = self._start(rows, start, corner) if start else oracle.best[rows]
         size = 1.0 if start else 0.3
-        walk = PGD(steps=max(5, self._scaled(_STEPS)), step_size=size, momentum=0.5, anneal=True)
+        walk = PGD(steps=max(5, self._scaled(steps)), step_size=size, momentum=0.5, anneal=True)
         walk.descend(oracle, images, rows, loss)
+
+    def _approach(self, rows: Tensor, name: str) -> None:
+        oracle = self.oracle
+        if oracle.threat.norm == "l2" and len(rows := rows[oracle.unfinished(rows)]):
+            noise = oracle.draws.fork(name).normal(rows, *oracle.clean.shape[1:]).to(oracle.clean)
+            approach(oracle, rows, noise, max(15, self._scaled(2 * _STEPS)))
 
     def _evolve(self, rows: Tensor, name: str) -> None:
         search = Search(self.oracle, rows, self.oracle.draws.fork(name), population=4, warm=True)
