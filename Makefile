@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	@set -e; out=runs/demo-$$(date +%Y%m%d-%H%M%S); \
 	$(BIN)/sagm-robust evaluate --model lenet5 --limit 200 --out $$out/before; \
-	$(BIN)/sagm-robust train --adv --epochs 10 --out $$out/hardened; \
+	$(BIN)/sagm-robust train --adv --epochs 20 --out $$out/hardened; \
 	$(BIN)/sagm-robust evaluate --model $$out/hardened --limit 200 --out $$out/after; \
 	$(BIN)/sagm-robust compare $$out/before $$out/after --out $$out
 

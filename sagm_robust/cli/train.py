@@ -27,7 +27,7 @@ def train(
     size: Annotated[int | None, Option(help="Resize pictures to this many pixels a side.")] = None,
     faces: Annotated[bool, Option("--faces", help="Crop pictures to the detected face.")] = False,
     init: Annotated[str | None, Option(help="Start from this model's weights.")] = None,
-    epochs: Annotated[int | None, Option(show_default="10 to 60, by the data's size")] = None,
+    epochs: Annotated[int | None, Option(show_default="10 to 40, by the data's size")] = None,
     batch_size: Annotated[int | None, Option(show_default="up to 128, over all devices")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     seed: options.Seed = 0,

@@ -25,6 +25,7 @@ from sagm_robust.training.recipe import Recipe
 from sagm_robust.training.start import starting_point
 
 _SAMPLES_PER_RUN = 600_000
+_SAMPLES_PER_VALIDATION = 20_000
 _TRAINING_QUERIES = 20
 
 
@@ -48,10 +49,11 @@ def fit(
     recipe = replace(
         recipe,
         eps=threat.eps,
-        epochs=recipe.epochs or min(60, max(10, round(_SAMPLES_PER_RUN / len(train)))),
+        epochs=recipe.epochs or min(40, max(10, round(_SAMPLES_PER_RUN / len(train)))),
         batch_size=recipe.batch_size or min(128, max(16, len(train) // 40)),
         lr=recipe.lr or (1e-3 if recipe.init else 6e-3),
     )
+    assert recipe.epochs
     assert recipe.lr
     assert recipe.batch_size
     callback = _Watcher(
@@ -92,6 +94,7 @@ def fit(
             enable_progress_bar=False,
             enable_model_summary=False,
             num_sanity_val_steps=0,
+            check_val_every_n_epoch=_validation_period(recipe.epochs, len(train)),
             **trainer_options,
         )
     except (ValueError, lightning.fabric.utilities.exceptions.MisconfigurationException) as error:
@@ -113,6 +116,12 @@ def fit(
     save_weights(model, folder / run_folder.WEIGHTS, half=recipe.half)
     checkpoint.unlink(missing_ok=True)
     return folder / run_folder.WEIGHTS
+
+
+def _validation_period(epochs: int, images: int) -> int:
+    """On small sets an audit outlasts an epoch, so not all are judged. The last one always is."""
+    longest = max(1, min(_SAMPLES_PER_VALIDATION // images, epochs // 4))
+    return max(period for period in range(1, longest + 1) if epochs % period == 0)
 
 
 class _Watcher(AdversarialCallback):

@@ -44,7 +44,7 @@ class Accuracy(Callback):
 
 
 class EpochLines(Callback):
-    """A bar while an epoch runs, and a line when it ends."""
+    """A bar while an epoch runs, and a line after each validation."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.monotonic()
@@ -56,6 +56,8 @@ class EpochLines(Callback):
         self._bar.update(self._task, completed=trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1):
+            return
         figures = trainer.callback_metrics
         self._bar.console.print(
             f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}  "

@@ -8,7 +8,7 @@ from torch import Tensor
 from sagm_robust.attacks.audit.approach import approach
 from sagm_robust.attacks.descent import PGD
 from sagm_robust.attacks.sagm.search import Search
-from sagm_robust.core.oracle import Oracle
+from sagm_robust.core.oracle import Loss, Oracle
 from sagm_robust.core.result import Symptom
 from sagm_robust.core.threat import norm_of
 
@@ -18,6 +18,7 @@ _RIVALS, _RIVALS_FOR_ALL = 9, 3
 _NEAR = 0.5  # the share of its clean margin that an image may have left, to count as near
 _NARROWING = 0.7  # how that share falls with each round
 _REACH = 3  # an image is within reach if this many more of its last gain would break it
+_CLOSE = 1.4  # in radii
 _SMOOTH = 0.01  # where queries gain less than this share of a margin, gradients have done the job
 _PERSISTENCE = 1000  # the fewest queries for an image whose gradients are of no use
 
@@ -31,9 +32,7 @@ class Cascade:
         """Take one gradient, and say for every row of the batch whether it was of no use."""
         oracle, blind = self.oracle, torch.zeros_like(self.oracle.success)
         if len(rows := rows[oracle.unfinished(rows)]):
-            _, gradient = oracle.ask_gradient(
-                self._start(rows, "sound"), rows, lambda z, own: oracle.goal[own].soft_margin(z)
-            )
+            _, gradient = oracle.ask_gradient(self._start(rows, "sound"), rows, self._loss())
             blind[rows] = norm_of(gradient, "linf") == 0
         return blind
 
@@ -41,7 +40,8 @@ class Cascade:
         """Attack `rows`, and give those on which queries gained more than gradients."""
         oracle = self.oracle
         self._descend(rows, "any")
-        self._approach(rows, "approach")
+        if oracle.threat.norm == "l2":
+            self._approach_each(rows)
         rivals = oracle.goal.rivals(oracle.best_logits, self._scaled(_RIVALS))
         for rank, rival in enumerate(rivals.unbind(1)):
             if rank < self._scaled(_RIVALS_FOR_ALL):
@@ -97,21 +97,28 @@ class Cascade:
         oracle = self.oracle
         if not len(rows := rows[oracle.unfinished(rows)]):
             return
-
-        def loss(logits: Tensor, own: Tensor) -> Tensor:
-            goal = oracle.goal[own]
-            return goal.soft_margin(logits) if rival is None else goal.margin_to(logits, rival[own])
-
         images = self._start(rows, start, corner) if start else oracle.best[rows]
         size = 1.0 if start else 0.3
         walk = PGD(steps=max(5, self._scaled(steps)), step_size=size, momentum=0.5, anneal=True)
-        walk.descend(oracle, images, rows, loss)
+        walk.descend(oracle, images, rows, self._loss(rival))
 
-    def _approach(self, rows: Tensor, name: str) -> None:
-        oracle = self.oracle
-        if oracle.threat.norm == "l2" and len(rows := rows[oracle.unfinished(rows)]):
-            noise = oracle.draws.fork(name).normal(rows, *oracle.clean.shape[1:]).to(oracle.clean)
-            approach(oracle, rows, noise, max(15, self._scaled(2 * _STEPS)))
+    def _approach_each(self, rows: Tensor) -> None:
+        """Come from outside; where that ends close to the ball, again for each rival."""
+        rows = rows[self._approach(rows, "approach")[rows] < _CLOSE]
+        rivals = self.oracle.goal.rivals(self.oracle.best_logits, self._scaled(_RIVALS))
+        for rank, rival in enumerate(rivals.unbind(1)):
+            self._approach(rows, f"approach {rank}", rival)
+
+    def _approach(self, rows: Tensor, name: str, rival: Tensor | None = None) -> Tensor:
+        oracle, rows = self.oracle, rows[self.oracle.unfinished(rows)]
+        noise = oracle.draws.fork(name).normal(rows, *oracle.clean.shape[1:]).to(oracle.clean)
+        return approach(oracle, rows, noise, max(15, self._scaled(2 * _STEPS)), self._loss(rival))
+
+    def _loss(self, rival: Tensor | None = None) -> Loss:
+        goal = self.oracle.goal
+        if rival is None:
+            return lambda logits, own: goal[own].soft_margin(logits)
+        return lambda logits, own: goal[own].margin_to(logits, rival[own])
 
     def _evolve(self, rows: Tensor, name: str) -> None:
         search = Search(self.oracle, rows, self.oracle.draws.fork(name), population=4, warm=True)
