@@ -12,7 +12,7 @@ from sagm_robust.attacks.walkers import Walkers
 from sagm_robust.core.oracle import Loss, Oracle
 from sagm_robust.core.threat import per_image, unit
 
-_FURTHEST = 4  # in radii
+_FURTHEST = 8  # in radii
 
 
 def approach(oracle: Oracle, rows: Tensor, noise: Tensor, steps: int, loss: Loss) -> Tensor:

@@ -41,7 +41,7 @@ class Cascade:
         oracle = self.oracle
         self._descend(rows, "any")
         if oracle.threat.norm == "l2":
-            self._approach_each(rows)
+            self._approach_often(rows)
         rivals = oracle.goal.rivals(oracle.best_logits, self._scaled(_RIVALS))
         for rank, rival in enumerate(rivals.unbind(1)):
             if rank < self._scaled(_RIVALS_FOR_ALL):
@@ -102,17 +102,16 @@ class Cascade:
         walk = PGD(steps=max(5, self._scaled(steps)), step_size=size, momentum=0.5, anneal=True)
         walk.descend(oracle, images, rows, self._loss(rival))
 
-    def _approach_each(self, rows: Tensor) -> None:
-        """Come from outside; where that ends close to the ball, again for each rival."""
+    def _approach_often(self, rows: Tensor) -> None:
+        """Come from outside; where that ends close to the ball, again from other sides."""
         rows = rows[self._approach(rows, "approach")[rows] < _CLOSE]
-        rivals = self.oracle.goal.rivals(self.oracle.best_logits, self._scaled(_RIVALS))
-        for rank, rival in enumerate(rivals.unbind(1)):
-            self._approach(rows, f"approach {rank}", rival)
+        for turn in range(self._scaled(_ROUNDS)):
+            self._approach(rows, f"approach {turn}")
 
-    def _approach(self, rows: Tensor, name: str, rival: Tensor | None = None) -> Tensor:
+    def _approach(self, rows: Tensor, name: str) -> Tensor:
         oracle, rows = self.oracle, rows[self.oracle.unfinished(rows)]
         noise = oracle.draws.fork(name).normal(rows, *oracle.clean.shape[1:]).to(oracle.clean)
-        return approach(oracle, rows, noise, max(15, self._scaled(2 * _STEPS)), self._loss(rival))
+        return approach(oracle, rows, noise, max(15, self._scaled(2 * _STEPS)), self._loss())
 
     def _loss(self, rival: Tensor | None = None) -> Loss:
         goal = self.oracle.goal
