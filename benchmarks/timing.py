@@ -48,7 +48,7 @@ def commands() -> Rows:
 
 
 def attacks() -> Rows:
-    """Microseconds a query, and the share of them in the model, at a radius too small to succeed."""
+    """Microseconds a query, and their share in the model, at a radius too small to succeed."""
     torch.manual_seed(0)
     cases = []
     for architecture, shape, counts in SIZES:
