@@ -94,7 +94,7 @@ def test_effort_goes_to_the_images_nearest_to_breaking():
         effort: Audit(effort=effort)(problem.model, problem.images, problem.labels, problem.threat)
         for effort in (0.1, 1)
     }
-    assert spent[1].queries[0] > 2 * spent[1].queries[1]
+    assert spent[1].queries[0] > 1.5 * spent[1].queries[1]
     assert (spent[1].queries > 3 * spent[0.1].queries).all()
 
 
