@@ -40,7 +40,7 @@ def main() -> None:
         store("faces", f"{name}, copies made in advance", _accuracies(model, copies, data.labels))
         store("faces", f"{name}, fresh attacks", _accuracies(model, fresh, data.labels))
         summary, _ = evaluated(
-            "--model", out / name, *shared, "--attack", "audit", "--limit", 40,
+            "--model", out / name, *shared, "--attack", "audit", "--limit", 1000,
             out=out / f"{name}-report",
         )  # fmt: skip
         store("faces", f"{name}, audit", [f"{summary['robust_accuracy']:.1%}"] * 3)
