@@ -27,12 +27,12 @@ from sagm_robust.training.fit import fit
 from sagm_robust.training.recipe import Recipe
 from sagm_robust.training.start import starting_point
 
-THREAT, BATCH, RATES = Threat("linf", 0.3), 128, (1e-3, 3e-3, 1e-2)
+THREAT, BATCH, RATES = Threat("linf", 0.3), 128, (1e-3, 3e-3, 1e-2, 3e-2)
 PEERS: dict[str, Callable[[nn.Module, float], torchattacks.attack.Attack]] = {
     "pgd-10": lambda model, eps: torchattacks.PGD(model, eps, alpha=eps / 4, steps=10),
     "fgsm-rs": lambda model, eps: torchattacks.FFGSM(model, eps, alpha=1.25 * eps),
 }
-EPOCHS = {"ours": [1, 2], "fgsm-rs": [6], "pgd-10": [3]}
+EPOCHS = {"ours": [1, 2, 4, 6], "fgsm-rs": [6, 12], "pgd-10": [3, 6]}
 
 
 def train_peer(name: str, epochs: float, rate: float, seed: int) -> nn.Module:
