@@ -49,6 +49,7 @@ def test_the_fast_path_folds_every_batchnorm_and_keeps_logits_and_gradients(mode
     images = IMAGES.clone().requires_grad_()
     plain, quick = model(images), folded(images)
     torch.testing.assert_close(quick, plain, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(folded(IMAGES), quick)
     first, second = (torch.autograd.grad(z[:, 0].sum(), images)[0] for z in (plain, quick))
     assert (first - second).norm() < 0.05 * first.norm()
     assert all(weight.requires_grad for weight in model.parameters())

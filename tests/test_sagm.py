@@ -7,6 +7,7 @@ import torch
 from linear import Linear, linear_problem
 
 from sagm_robust import SAGM, InputError, SignHunter, Square, Threat, load_model
+from sagm_robust.core.goal import Goal
 from sagm_robust.data.named import load_sample
 
 
@@ -21,6 +22,28 @@ def test_it_needs_fewer_queries_than_its_peers():
     assert ours.success.float().mean() > 0.95
     for peer in Square, SignHunter:
         assert ours.queries.sum() < peer(queries=200)(*task).queries.sum() / 1.3
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_a_long_search_spends_its_exact_budget_in_few_calls(norm):
+    problem, calls = linear_problem(norm, (1.5, 2.0), shape=(3, 8, 8), classes=2), []
+    problem.model.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
+    result = attack(SAGM(queries=700), problem)
+    assert result.queries.tolist() == [700, 700]
+    assert sum(calls) == 1400
+    assert len(calls) < 175
+    # On a linear model the best point in the ball is known: it closes 1 / share of the margin.
+    clean = Goal(problem.labels).margin(problem.model(problem.images))
+    assert ((1 - result.margins / clean) * torch.tensor([1.5, 2.0]) > 0.75).all()
+
+
+def test_broods_do_not_depend_on_the_batch():
+    problem = linear_problem("linf", (0.6, 0.7, 0.75, 0.8), shape=(3, 8, 8), classes=2)
+    model, images, labels = problem.model.double(), problem.images.double(), problem.labels
+    together = SAGM()(model, images, labels, problem.threat).queries
+    alone = [SAGM()(model, images[[i]], labels[[i]], problem.threat).queries for i in range(4)]
+    assert together.max() > 100
+    assert together.tolist() == torch.cat(alone).tolist()
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -68,7 +91,7 @@ def test_minimal_mode_nears_the_true_distance(norm, bounded):
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_large_images_are_bred_on_coarser_cells(norm):
-    problem = linear_problem(norm, (0.01, 0.02), shape=(3, 160, 97), classes=2)
+    problem = linear_problem(norm, (0.01, 0.02), shape=(3, 300, 41), classes=2)
     result = attack(SAGM(queries=300), problem)
     assert result.success.all()
     assert (

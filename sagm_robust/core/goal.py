@@ -77,7 +77,7 @@ class Goal:
         """Up to `count` classes per image whose win would meet the goal, likeliest first."""
         if self.targets is not None:
             return self.targets[:, None]
-        return self._split(logits)[1].topk(min(count, logits.shape[1] - 1), dim=1).indices
+        return self.contenders(logits, count + 1)[:, 1:]
 
     def contenders(self, logits: Tensor, count: int) -> Tensor:
         """The `count` classes that decide the goal: the label or target, then its rivals."""

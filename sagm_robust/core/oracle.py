@@ -81,9 +81,10 @@ class Oracle:
         wanted = self.distances[rows] > 0 if self.minimal else ~self.success[rows]
         return wanted & (self.queries[rows] + cost * self.repeats <= self.budget)
 
-    def active(self, cost: int = 1) -> Tensor:
-        """All unfinished rows."""
-        return self.rows[self.unfinished(self.rows, cost)]
+    def active(self, cost: int = 1, among: Tensor | None = None) -> Tensor:
+        """The unfinished rows."""
+        rows = self.rows if among is None else among
+        return rows[self.unfinished(rows, cost)]
 
     def ask(self, images: Tensor, rows: Tensor) -> Answer:
         """Query the model."""

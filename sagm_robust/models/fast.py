@@ -1,14 +1,24 @@
-"""The fast path for built-in networks: BatchNorm folded into the convolutions."""
+"""The fast path for built-in networks: BatchNorm folded away, and quicker pooling."""
 
 import copy
 from itertools import pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from sagm_robust.core.scorer import Model
 from sagm_robust.models.classifier import Classifier
+
+
+class _HalvingPool(nn.MaxPool2d):
+    """torch's kernel also finds where each maximum lies, which only gradients need."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.requires_grad:
+            return super().forward(input)  # type: ignore[no-any-return]
+        rows = torch.maximum(input[:, :, :-1:2], input[:, :, 1::2])
+        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
 @torch.no_grad()
@@ -24,6 +34,9 @@ def fast(model: Model) -> Model:
             if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
                 setattr(parent, name, fuse_conv_bn_eval(first, second))
                 setattr(parent, next_name, nn.Identity())
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.MaxPool2d) and child.kernel_size == child.stride == 2:
+                setattr(parent, name, _HalvingPool(2))
     folded.network.to(memory_format=torch.channels_last)
     probe = torch.rand(2, *model.spec.shape, generator=torch.Generator().manual_seed(0))
     probe = probe.to(model.mean.device)

@@ -21,7 +21,7 @@ from sagm_robust.core.threat import Threat, per_image, unit
 from sagm_robust.training.carry import Carry
 from sagm_robust.training.warp import Warp
 
-_COLD_STEPS = 5
+_FIRST_STEPS, _COLD_STEPS = 3, 5  # with nothing carried: in the first epoch, and in later ones
 _MOMENTUM = 0.5
 _STRIDE = 0.5  # the base step, in radii
 _RAMP_SHARE, _RAMP_BATCHES = 0.25, 4000
@@ -89,7 +89,8 @@ class Hardener:
             noise = Draws(rows.new_tensor(keys), seed).uniform(rows, *clean.shape[1:])
             delta = delta.where(per_image(known, delta), threat.random_start(noise))
         if known.sum() < count / 2:
-            steps = max(steps, round(_COLD_STEPS * reach))
+            cold = _COLD_STEPS if trainer.current_epoch else _FIRST_STEPS
+            steps = max(steps, round(cold * reach))
         with borrowed(model, images.device, seed):
             region = Region(threat, clean)
             batch[chosen] = found = _climb(model, region, clean + delta, labels[chosen], steps)

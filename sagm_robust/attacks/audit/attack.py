@@ -18,7 +18,7 @@ class Audit(Attack):
     """Gradient attacks and SAGM in turn, on the images that are left. See docs/audit.md."""
 
     access = "scores"  # it takes gradients too, where the model has them
-    footprint: ClassVar[int] = 32
+    footprint: ClassVar[int] = 64
 
     effort: float = 1.0
     """The work grows about in proportion."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from sagm_robust.attacks.audit.approach import approach
 from sagm_robust.attacks.descent import PGD
 from sagm_robust.attacks.sagm.search import Search
+from sagm_robust.attacks.sagm.settings import Settings
 from sagm_robust.core.oracle import Loss, Oracle
 from sagm_robust.core.result import Symptom
 from sagm_robust.core.threat import norm_of
@@ -31,7 +32,7 @@ class Cascade:
     def sound(self, rows: Tensor) -> Tensor:
         """Take one gradient, and say for every row of the batch whether it was of no use."""
         oracle, blind = self.oracle, torch.zeros_like(self.oracle.success)
-        if len(rows := rows[oracle.unfinished(rows)]):
+        if len(rows := oracle.active(among=rows)):
             _, gradient = oracle.ask_gradient(self._start(rows, "sound"), rows, self._loss())
             blind[rows] = norm_of(gradient, "linf") == 0
         return blind
@@ -52,7 +53,7 @@ class Cascade:
         by_gradients, by_queries = self.clean_margins - oracle.margins, 0 * oracle.margins
         left, rounds = rows, self._scaled(_ROUNDS)
         for turn in range(2 * rounds):
-            if not len(left := left[oracle.unfinished(left)]):
+            if not len(left := oracle.active(among=left)):
                 break
             before = oracle.margins.clone()
             far = left[~self._near(left, _NEAR / 2)]
@@ -74,15 +75,16 @@ class Cascade:
     def persist(self, rows: Tensor) -> None:
         """SAGM alone. An image's queries double for as long as it stays within reach."""
         oracle = self.oracle
-        if not len(rows := rows[oracle.unfinished(rows)]):
+        if not len(rows := oracle.active(among=rows)):
             return
-        search = Search(oracle, rows, oracle.draws.fork("persist"))
+        search = Search(oracle, rows, oracle.draws.fork("persist"), Settings())
         queries = math.ceil(_PERSISTENCE * self.effort / 2 / oracle.repeats**0.5)
         search.advance(queries)
         for doubling in range(4):
             before = oracle.margins.clone()
             search.advance(queries * 2**doubling)
-            search.going(self._within_reach(search.state.rows, before))
+            left = search.state.rows
+            search.state.compact(oracle.unfinished(left) & self._within_reach(left, before))
         oracle.note(search.state.rows, Symptom.STILL_IMPROVING)
 
     def _descend(
@@ -95,7 +97,7 @@ class Cascade:
     ) -> None:
         """Bold steps from the random `start` of that name, or fine ones from the best point."""
         oracle = self.oracle
-        if not len(rows := rows[oracle.unfinished(rows)]):
+        if not len(rows := oracle.active(among=rows)):
             return
         images = self._start(rows, start, corner) if start else oracle.best[rows]
         size = 1.0 if start else 0.3
@@ -109,7 +111,7 @@ class Cascade:
             self._approach(rows, f"approach {turn}")
 
     def _approach(self, rows: Tensor, name: str) -> Tensor:
-        oracle, rows = self.oracle, rows[self.oracle.unfinished(rows)]
+        oracle, rows = self.oracle, self.oracle.active(among=rows)
         noise = oracle.draws.fork(name).normal(rows, *oracle.clean.shape[1:]).to(oracle.clean)
         return approach(oracle, rows, noise, max(15, self._scaled(2 * _STEPS)), self._loss())
 
@@ -120,7 +122,7 @@ class Cascade:
         return lambda logits, own: goal[own].margin_to(logits, rival[own])
 
     def _evolve(self, rows: Tensor, name: str) -> None:
-        search = Search(self.oracle, rows, self.oracle.draws.fork(name), population=4, warm=True)
+        search = Search(self.oracle, rows, self.oracle.draws.fork(name), Settings(), warm=True)
         search.advance(self._scaled(_QUERIES))
 
     def _start(self, rows: Tensor, name: str, corner: bool = False) -> Tensor:

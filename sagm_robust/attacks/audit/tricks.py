@@ -23,7 +23,8 @@ _STAIRCASES = {
 
 def average_if_random(oracle: Oracle) -> None:
     """If two passes disagree, start again with every answer averaged over many."""
-    rows, logits = oracle.active(), oracle.clean_logits[oracle.active()]
+    rows = oracle.active()
+    logits = oracle.clean_logits[rows]
     # The first answers came from another batch, which may round otherwise: so ask up to twice.
     for _ in range(2):
         if not oracle.unfinished(rows).any() or oracle.queries.max() >= oracle.budget:

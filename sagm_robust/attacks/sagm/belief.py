@@ -10,9 +10,9 @@ from sagm_robust.attacks.walkers import Walkers
 from sagm_robust.core.goal import Goal
 
 _CLASSES = 6
-_REMEMBERED = 4  # the latest queries, whose directions count as explored
-_NONLINEAR = 0.2  # the variance that no slope explains, as a share of the prior's
-_OPTIMISM = 2.0, 0.9  # the factor on a trial's spread, for photos and for drawings
+_NONLINEAR = 0.15  # the variance that no slope explains, as a share of the prior's
+_FADING = 0.4
+_OPTIMISM = 2.0, 1.0  # the factor on a trial's spread, for photos and for drawings
 
 
 class Belief:
@@ -26,8 +26,6 @@ class Belief:
         self.spectrum.start(state)
         state.classes = self.goal[state.rows].contenders(state.logits, _CLASSES)
         state.slopes = state.delta.new_zeros(count, state.classes.shape[1] - 1, size)
-        state.explored = state.delta.new_zeros(count, _REMEMBERED, size)
-        state.trust = state.delta.new_zeros(count, _REMEMBERED)
 
     def downhill(self, state: Walkers) -> Tensor:
         """The direction in which the loss is believed to fall."""
@@ -35,55 +33,52 @@ class Belief:
         learnt = (weights[:, None] @ state.slopes)[:, 0]
         return learnt + state.weight[:, None] * state.hint if hasattr(state, "hint") else learnt
 
-    def screen(self, state: Walkers, steps: Tensor, powers: Tensor) -> Walkers:
-        """Of each row's `steps`, the one with the most expected gain, and its forecast."""
+    def screen(self, state: Walkers, steps: Tensor, powers: Tensor, brood: int) -> Walkers:
+        """Of each row's `steps`, the `brood` with the most expected gain, and their forecasts."""
         coefficients = self.spectrum.transform(steps)
-        prior = self.spectrum.variances(coefficients, powers).clamp_min_(1e-20)
-        changes, overlaps = state.slopes @ steps.mT, state.explored @ steps.mT
-        weighted = overlaps * state.trust[..., None]
-        known = (overlaps * weighted).sum(1)
-        # The prior shifts under the remembered queries, so they could seem to explain too much.
-        damping = (0.8 * prior / known.clamp_min(1e-30)).clamp_max_(1)
-        variances = prior * (1 + _NONLINEAR) - damping * known
-
+        variances = self.spectrum.variances(coefficients, powers).clamp_min_(1e-20)
+        changes = state.slopes @ steps.mT
         leads = leads_of(state, state.logits)[..., None]
         gains = self.goal.loss_of_leads(leads) - self.goal.loss_of_leads(leads + changes)
         optimism = _OPTIMISM[0] + (_OPTIMISM[1] - _OPTIMISM[0]) * state.drawn[:, None]
         spreads = (variances * state.levels[:, -1:].exp()).sqrt_().mul_(optimism)
         if hasattr(state, "hint"):
             gains += (state.weight[:, None, None] * (state.hint[:, None] @ steps.mT))[:, 0]
-        best = torch.arange(len(steps), device=steps.device), _improvement(gains, spreads).argmax(1)
+        best = _improvement(gains, spreads).topk(brood, 1).indices
+        best += torch.arange(0, gains.numel(), gains.shape[1], device=best.device)[:, None]
 
-        response, parts = self.spectrum.response(coefficients[best], powers)
-        explained = (weighted.mT[best] * damping[best][:, None])[:, None]
+        steps, coefficients, expected = (
+            x.flatten(0, 1).index_select(0, best.flatten()).unflatten(0, best.shape)
+            for x in (steps, coefficients, (leads + changes).mT)
+        )
+        responses, parts = self.spectrum.response(coefficients, powers)
+        covariance = steps @ responses.mT
+        covariance.diagonal(0, 1, 2).mul_(1 + _NONLINEAR).clamp_min_(1e-20)
         return Walkers(
-            step=steps[best],
-            change=changes.mT[best],
-            variance=variances[best],
-            gain=response.sub_((explained @ state.explored)[:, 0]),
+            steps=steps,
+            lengths=torch.linalg.vector_norm(steps, dim=2),
+            expected=expected,
+            covariance=covariance,
+            responses=responses,
             parts=parts,
         )
 
     @torch.inference_mode()
-    def learn(self, state: Walkers, trial: Walkers, logits: Tensor, travel: Tensor) -> None:
-        """Take in the answer to `trial`. Beliefs fade with `travel`, a share of the ball."""
-        errors = (leads_of(state, logits) - leads_of(state, state.logits) - trial.change).clamp(
-            -1e6, 1e6
-        )
-        informative = trial.variance > 1e-19
-        scale = (errors.square().mean(1) / trial.variance).clamp_(1e-20, 1e20).log_()
+    def learn(self, state: Walkers, trials: Walkers, logits: Tensor, travel: Tensor) -> None:
+        """Take in the answers to `trials`. Beliefs fade with `travel`, a share of the ball."""
+        variances = trials.covariance.diagonal(0, 1, 2)
+        informative = variances > 1e-19
+        errors = (leads_of(state, logits) - trials.expected).clamp_(-1e6, 1e6)
+        scales = (errors.square().mean(2) / variances).clamp_(1e-20, 1e20).log_()
         if self.turn:
             # The log of a few squares falls about 0.3 short of the log of their expectation.
-            surprise = (scale - state.levels[:, -1] + 0.3).clamp_(-3, 3)
-            self.spectrum.adapt(state, trial.parts, surprise * informative)
+            surprises = (scales - state.levels[:, -1:] + 0.3).clamp_(-3, 3)
+            self.spectrum.adapt(state, trials.parts, surprises * informative)
         else:
-            state.levels[:, -1] = scale * informative
-        trust, slot = informative / trial.variance, self.turn % _REMEMBERED
-        state.slopes.addcmul_((errors * trust[:, None])[..., None], trial.gain[:, None])
-        state.explored[:, slot], state.trust[:, slot] = trial.gain, trust
-        fading = self.momentum * (-travel).exp_()
-        state.slopes.mul_(fading[:, None, None])
-        state.trust.mul_(fading[:, None] ** 2)
+            state.levels[:, -1:] = scales * informative
+        weights = torch.linalg.solve_ex(trials.covariance, errors * informative[..., None]).result
+        fading = self.momentum * (-_FADING * travel).exp_()
+        state.slopes.baddbmm_(weights.mT, trials.responses).mul_(fading[:, None, None])
         self.turn += 1
 
     def follow(self, state: Walkers) -> None:
@@ -97,9 +92,10 @@ class Belief:
 
 
 def leads_of(state: Walkers, logits: Tensor) -> Tensor:
-    """How far each other contending class is ahead of the first."""
-    chosen = logits.gather(1, state.classes)
-    return chosen[:, 1:] - chosen[:, :1]
+    """How far each contender is ahead of the first, in one answer a row or several."""
+    classes = state.classes if logits.ndim == 2 else state.classes[:, None]
+    chosen = logits.take_along_dim(classes, -1)
+    return chosen[..., 1:] - chosen[..., :1]
 
 
 def _improvement(gains: Tensor, spreads: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 from sagm_robust.attacks.sagm.spectrum import Spectrum
 from sagm_robust.attacks.walkers import Walkers
 
-_F, _F_RANGE, _F_SPREAD = 2.5, (0.2, 7.0), 1.5
-_CR, _CR_RANGE, _CR_SPREAD = 2.0, (0.02, 2.7), 0.75
+_F, _F_RANGE, _F_SPREAD = 2.5, (0.2, 5.0), 1.5
+_CR, _CR_RANGE, _CR_SPREAD = 2.0, (0.015, 2.7), 0.75
 _ON_GAIN, _ON_LOSS = (-0.08, 0.2), (0.06, -0.12)  # steps of log F and log CR
 
 
@@ -26,12 +26,17 @@ class Breeder:
         state.log_f = math.log(_F) - state.drawn
         state.log_cr = torch.full_like(state.drawn, math.log(_CR))
 
-    def adapt(self, state: Walkers, gained: Tensor) -> None:
+    def adapt(self, state: Walkers, gains: Tensor) -> None:
         """After a gain, trust the simulated gradient with more pixels; after a loss, with fewer."""
         for values, limits, up, down in zip(
             (state.log_f, state.log_cr), (_F_RANGE, _CR_RANGE), _ON_GAIN, _ON_LOSS, strict=True
         ):
-            values.add_(torch.where(gained, up, down)).clamp_(*map(math.log, limits))
+            change = torch.where(gains, up, down).sum(1)
+            values.add_(change, alpha=gains.shape[1] ** -0.5).clamp_(*map(math.log, limits))
+
+    def inherit(self, state: Walkers, steps: Tensor, runners_up: Tensor) -> None:
+        """Keep the steps that gained but lost to a sibling. One trial then takes them all."""
+        state.legacy = (runners_up.view(len(steps), 1, -1).to(steps) @ steps)[:, 0]
 
     def breed(self, state: Walkers, genes: Tensor, powers: Tensor, guide: Tensor) -> Tensor:
         """Steps from the parent, (rows, trials, cells). `genes` are uniform draws from [-1, 1)."""
@@ -46,12 +51,24 @@ class Breeder:
             mutants.addcmul_((parent - middle).sign_(), inheritance)
             torch.addcmul(middle - parent, mutants.sign_(), reach, out=mutants)
             planes.mul_(window)
-            return mutants
-        planes.mul_(window)
-        length, low, high = state.length[:, None, None], middle - reach, middle + reach
-        push = 0.7 * (1.2 * inheritance + 0.35 * state.log_cr[:, None, None].clamp_max(0)).exp_()
-        mutants.mul_(push * length / _lengths(mutants)).add_(parent).clamp_(low, high)
-        return mutants.mul_(length / _lengths(mutants)).clamp_(low, high).sub_(parent)
+        else:
+            planes.mul_(window)
+            log_cr = state.log_cr[:, None, None].clamp_max(0)
+            push = 0.7 * (1.2 * inheritance + 0.35 * log_cr).exp_() * state.length[:, None, None]
+            self._confine(state, mutants.mul_(push / _lengths(mutants)))
+        if hasattr(state, "legacy"):
+            heirs = self._confine(state, state.legacy[:, None].clone())[:, 0]
+            mutants[:, 0] = heirs.where(_lengths(state.legacy) > 1e-20, mutants[:, 0])
+        return mutants
+
+    def _confine(self, state: Walkers, steps: Tensor) -> Tensor:
+        """Shorten `steps` in place, so that they end in each cell's range, and on an L2 sphere."""
+        parent, middle, reach = (x[:, None] for x in (state.delta, state.middle, state.reach))
+        low, high = middle - reach, middle + reach
+        steps.add_(parent).clamp_(low, high)
+        if self.norm == "l2":
+            steps.mul_(state.length[:, None, None] / _lengths(steps)).clamp_(low, high)
+        return steps.sub_(parent)
 
     def _waves(self, genes: Tensor, powers: Tensor, heights: Tensor) -> Tensor:
         """Plane waves, with frequencies and colours drawn where the prior is strong."""

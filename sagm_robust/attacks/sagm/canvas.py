@@ -10,7 +10,7 @@ from sagm_robust.attacks.walkers import Walkers
 from sagm_robust.core.region import Region
 from sagm_robust.core.threat import per_image
 
-_MOST_CELLS = 75  # along a side
+_MOST_CELLS = 256  # along a side
 
 
 class Canvas:
@@ -41,14 +41,17 @@ class Canvas:
             state.length = state.radii * math.sqrt(self.size / math.prod(self._planes))
 
     def moved(self, state: Walkers, steps: Tensor) -> Tensor:
-        """The parents after `steps`. Under L∞ a cell that moves takes all its pixels to an edge."""
+        """The parents after each of `steps`. Under L∞ a moving cell takes its pixels to an edge."""
+        brood = steps.shape[1]
         if self.norm == "linf":
-            steps = (steps / per_image(state.radii, steps)).mul_(100).trunc_()
+            steps = (steps * per_image(100 / state.radii, steps)).trunc_()
         if self.shape != self._planes:
             cells = steps.view(-1, *self.shape)
             steps = F.interpolate(cells, self._planes[1:], mode="nearest-exact")
-        delta = (state.images - state.clean).add_(steps.view(state.clean.shape))
-        return self.region.threat.shrink(delta, state.radii).add_(state.clean)
+        clean, parents = state.clean[:, None], (state.images - state.clean)[:, None]
+        delta = (parents + steps.view(-1, brood, *clean.shape[2:])).flatten(0, 1)
+        delta = self.region.threat.shrink(delta, state.radii.repeat_interleave(brood))
+        return delta.unflatten(0, (-1, brood)).add_(clean).flatten(0, 1)
 
 
 def _cells(pixels: int) -> int:

@@ -56,11 +56,12 @@ class Guide:
         )
         self._downhill(state, state.images - state.clean, lambda z, own: (z * weights[own]).sum(1))
 
-    def weigh(self, state: Walkers, trial: Walkers, gains: Tensor) -> None:
+    def weigh(self, state: Walkers, trials: Walkers, gains: Tensor) -> None:
         """Least squares of the gains that came true on those that the prior promised."""
-        promised = (state.hint * trial.step).sum(1)
-        state.agreement += promised * gains / trial.variance
-        state.evidence += promised**2 / trial.variance
+        promised = (trials.steps @ state.hint[..., None])[..., 0]
+        weighted = promised / trials.covariance.diagonal(0, 1, 2)
+        state.agreement += (weighted * gains).sum(1)
+        state.evidence += (weighted * promised).sum(1)
         doubt = state.levels[:, -1].exp() + 1e-20
         state.weight = (state.agreement / (state.evidence + doubt)).relu_()
 

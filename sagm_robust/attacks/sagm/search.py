@@ -1,4 +1,6 @@
-"""SAGM's main loop: breed a generation, send its most promising trial, learn from the answer."""
+"""SAGM's main loop: breed a generation, send its most promising trials, learn from the answers."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -7,13 +9,16 @@ from sagm_robust.attacks.sagm.belief import Belief
 from sagm_robust.attacks.sagm.breeding import Breeder
 from sagm_robust.attacks.sagm.canvas import Canvas
 from sagm_robust.attacks.sagm.guide import Guide
+from sagm_robust.attacks.sagm.settings import Settings
 from sagm_robust.attacks.sagm.spectrum import Spectrum
 from sagm_robust.attacks.walkers import Walkers
 from sagm_robust.core.draws import Draws
 from sagm_robust.core.oracle import Answer, Oracle
-from sagm_robust.core.scorer import Model
 from sagm_robust.core.threat import per_image
 
+# A generation has a fixed cost, so it sends one more trial for each so many queries spent.
+# Large images dwarf that cost, and a brood of them would fill memory.
+_BROOD_GROWTH, _LARGEST_BROOD, _BROOD_VALUES = 32, 8, 2**16
 _SHRINK, _PATIENCE = 0.9, 25  # minimal mode: the next radius, and the queries that it is given
 
 
@@ -21,25 +26,14 @@ class Search:
     """SAGM on `rows`, from their clean images or, if `warm`, from the oracle's best points."""
 
     def __init__(
-        self,
-        oracle: Oracle,
-        rows: Tensor,
-        draws: Draws,
-        *,
-        population: int = 8,
-        momentum: float = 1.0,
-        adapt_rates: bool = True,
-        adapt_prior: bool = True,
-        prior: Model | None = None,
-        warm: bool = False,
+        self, oracle: Oracle, rows: Tensor, draws: Draws, settings: Settings, warm: bool = False
     ) -> None:
-        self.oracle, self.draws = oracle, draws
-        self.population, self.adapt_rates = population, adapt_rates
+        self.oracle, self.draws, self.settings, self.spent = oracle, draws, settings, 0
         self.canvas = canvas = Canvas(oracle.region)
-        self.spectrum = Spectrum(canvas.shape, oracle.clean, adapt_prior)
-        self.belief = Belief(self.spectrum, oracle.goal, momentum)
+        self.spectrum = Spectrum(canvas.shape, oracle.clean, settings.adapt_prior)
+        self.belief = Belief(self.spectrum, oracle.goal, settings.momentum)
         self.breeder = Breeder(self.spectrum, canvas.norm)
-        self.guide = None if prior is None else Guide(prior, oracle, canvas)
+        self.guide = None if settings.prior is None else Guide(settings.prior, oracle, canvas)
 
         self.state = state = Walkers(rows=rows.clone(), clean=oracle.clean[rows])
         state.images = (oracle.best if warm else oracle.clean)[rows]
@@ -56,51 +50,58 @@ class Search:
         self.belief.start(state)
         self.breeder.start(state)
 
-    def going(self, wanted: Tensor | None = None) -> bool:
-        """Drop the rows that are finished, or not `wanted`; are any left?"""
-        unfinished = self.oracle.unfinished(self.state.rows)
-        return self.state.compact(unfinished if wanted is None else unfinished & wanted)
-
     def advance(self, queries: int) -> None:
         """Up to `queries` more for each row."""
-        for _ in range(queries):
-            if not self.going():
+        state, oracle, end = self.state, self.oracle, self.spent + queries
+        fitting = math.ceil(_BROOD_VALUES / oracle.clean[0].numel())
+        largest = 1 if oracle.minimal else min(_LARGEST_BROOD, fitting)
+        while self.spent < end:
+            brood = min(1 + self.spent // _BROOD_GROWTH, largest, end - self.spent)
+            if not state.compact(oracle.unfinished(state.rows, brood)):
                 return
-            self.step()
+            self._generation(brood)
+            self.spent += brood
 
-    def step(self) -> None:
-        """One query for each row."""
+    def _generation(self, brood: int) -> None:
+        """`brood` queries for each row."""
         state, oracle = self.state, self.oracle
-        if self.guide and not self.belief.turn:
+        if self.guide and not self.spent:
             images = self.guide.opening(state)
-            trial = self._screened(self.canvas.pooled(images - state.images))
+            trials = self._screened(1, self.canvas.pooled(images - state.images))
         else:
             if self.guide:
                 self.guide.refresh(state)
-            trial = self._screened()
-            images = self.canvas.moved(state, trial.step)
-        answer = oracle.ask(images, state.rows)
-        goal = oracle.goal[state.rows]
-        losses = goal.search_loss(answer.logits)
-        gained = losses < state.losses
-        travel = trial.step.square().sum(1) / (4 * state.length**2).clamp_min(1e-20)
-        self.belief.learn(state, trial, answer.logits, gained * travel)
+            trials = self._screened(brood)
+            images = self.canvas.moved(state, trials.steps)
+        rows = state.rows.repeat_interleave(brood)
+        answer = oracle.ask(images, rows)
+        losses = oracle.goal[rows].search_loss(answer.logits).view(-1, brood)
+        gains = losses < state.losses[:, None]
+        lowest, best = losses.min(1)
+        gained, best = gains.any(1), best + torch.arange(0, len(rows), brood, device=rows.device)
+
+        travel = trials.lengths.flatten()[best] / (2 * state.length).clamp_min(1e-10)
+        logits = answer.logits.unflatten(0, (-1, brood))
+        self.belief.learn(state, trials, logits, gained * travel.square_())
         if self.guide:
-            self.guide.weigh(state, trial, goal.search_loss(state.logits) - losses)
-        if self.adapt_rates:
-            self.breeder.adapt(state, gained)
-        state.adopt(gained, images=answer.images, logits=answer.logits, losses=losses)
+            before = oracle.goal[state.rows].search_loss(state.logits)
+            self.guide.weigh(state, trials, before[:, None] - losses)
+        if self.settings.adapt_rates:
+            self.breeder.adapt(state, gains)
+        if brood > 1:
+            self.breeder.inherit(state, trials.steps, gains.flatten().index_fill(0, best, False))
+        winners = gained.nonzero()[:, 0]
+        state.images.index_copy_(0, winners, answer.images.index_select(0, best[winners]))
+        state.adopt(gained, logits=answer.logits[best], losses=lowest)
         if oracle.minimal:
             self._resize(answer)
         state.delta = self.canvas.pooled(state.images - state.clean)
         self.belief.follow(state)
 
     @torch.inference_mode()  # hundreds of small operations, each a little quicker so
-    def _screened(self, given: Tensor | None = None) -> Walkers:
-        """Each row's best trial, or the forecast for a `given` step, a cacheful at a time."""
-        state, trials = self.state, []
-        # Screening pays once something has been learnt, so the first generations are small.
-        population = min(self.population, 4 + self.belief.turn // 8)
+    def _screened(self, brood: int, given: Tensor | None = None) -> Walkers:
+        """Each row's best trials, or the forecast for a `given` step, a cacheful at a time."""
+        state, trials, population = self.state, [], brood * self.settings.population
         genes = self.draws.uniform(state.rows, population, self.breeder.genes)
         genes = genes.to(state.delta).mul_(2).sub_(1)
         values = 2**20 if genes.device.type == "cpu" else 2**26
@@ -113,7 +114,7 @@ class Search:
                 steps = self.breeder.breed(part, genes[places], powers, self.belief.downhill(part))
             else:
                 steps = given[places, None]
-            trials.append(self.belief.screen(part, steps, powers))
+            trials.append(self.belief.screen(part, steps, powers, brood))
         return Walkers.concatenate(trials)
 
     def _resize(self, answer: Answer) -> None:

@@ -25,7 +25,7 @@ class Spectrum:
         self._down, self._across = (_weighted_cosines(side).to(like) for side in (height, width))
         down, across = (torch.arange(side).to(like) / side for side in (height, width))
         radial = torch.hypot(down[:, None], across).flatten()
-        self._photo = torch.stack([_bell(radial, *_BRIGHTNESS), _bell(radial, *_COLOUR) / 2]).log()
+        self._photo = torch.stack([_bell(radial, *_BRIGHTNESS), _bell(radial, *_COLOUR)]).log()
         self._drawing = _bell(radial, *_STROKES).log() - self._photo
 
         knots = torch.linspace(0, 1, _KNOTS).to(like)
@@ -63,23 +63,25 @@ class Spectrum:
         return (grey + colour.repeat(1, 1, channels) @ coefficients.flatten(2).square().mT)[:, 0]
 
     def response(self, coefficients: Tensor, powers: Tensor) -> tuple[Tensor, Tensor]:
-        """For one step a row: the covariance times it, and each band's part of its variance."""
+        """For each trial: the covariance times its step, and each band's part of its variance."""
         channels, height, width = self.shape
-        grey = coefficients.mean(1, keepdim=True)
+        powers, grey = powers[:, None], coefficients.mean(2, keepdim=True)
         tint = coefficients - grey
-        energy = torch.cat([channels * grey.square(), tint.square().sum(1, keepdim=True)], 1)
-        scaled = torch.addcmul(grey * powers[:, :1], tint, powers[:, 1:])
+        energy = torch.cat([channels * grey.square(), tint.square().sum(2, keepdim=True)], 2)
+        scaled = torch.addcmul(grey * powers[:, :, :1], tint, powers[:, :, 1:])
         smoothed = self._down.T @ (scaled.view(-1, height, width) @ self._across)
-        return smoothed.view(len(grey), -1), (energy.mul_(powers) @ self._bands.T).flatten(1)
+        return smoothed.view(*grey.shape[:2], -1), (energy.mul_(powers) @ self._bands.T).flatten(2)
 
-    def adapt(self, state: Walkers, parts: Tensor, surprise: Tensor) -> None:
-        """A Kalman step on the levels. `surprise` is the log of seen over expected variance."""
-        shares = F.pad(F.normalize(parts, 1, eps=1e-30), (0, 1), value=1)
-        gain = (state.doubt @ shares[..., None])[..., 0]
-        damped = gain / ((gain * shares).sum(1, keepdim=True) + _SURPRISE_NOISE)
-        state.levels.addcmul_(damped, surprise[:, None])
-        state.doubt.addcmul_(gain[..., None], damped[:, None], value=-1)
-        state.doubt[:, -1, -1] += _SCALE_DRIFT
+    def adapt(self, state: Walkers, parts: Tensor, surprises: Tensor) -> None:
+        """A Kalman step on the levels. A surprise is the log of seen over expected variance."""
+        shares = F.pad(F.normalize(parts, 1, 2, eps=1e-30), (0, 1), value=1)
+        gains = shares @ state.doubt
+        covariance = gains @ shares.mT
+        covariance.diagonal(0, 1, 2).add_(_SURPRISE_NOISE)
+        damped = torch.linalg.inv_ex(covariance).inverse @ gains
+        state.levels += (surprises[:, None] @ damped)[:, 0]
+        state.doubt.baddbmm_(gains.mT, damped, alpha=-1)
+        state.doubt[:, -1, -1] += _SCALE_DRIFT * parts.shape[1]
 
 
 def _bell(frequencies: Tensor, centre: float, width: float) -> Tensor:
