@@ -51,7 +51,7 @@ def fit(
         eps=threat.eps,
         epochs=recipe.epochs or min(40, max(10, round(_SAMPLES_PER_RUN / len(train)))),
         batch_size=recipe.batch_size or min(128, max(16, len(train) // 40)),
-        lr=recipe.lr or (1e-3 if recipe.init else 6e-3),
+        lr=recipe.lr or _learning_rate(recipe, train.natural),
     )
     assert recipe.epochs
     assert recipe.lr
@@ -116,6 +116,13 @@ def fit(
     save_weights(model, folder / run_folder.WEIGHTS, half=recipe.half)
     checkpoint.unlink(missing_ok=True)
     return folder / run_folder.WEIGHTS
+
+
+def _learning_rate(recipe: Recipe, photos: bool) -> float:
+    """Hardening on drawings gains several points from a bolder rate; on photos it does not."""
+    if recipe.init:
+        return 1e-3
+    return 1.5e-2 if recipe.adv and not photos else 6e-3
 
 
 def _validation_period(epochs: int, images: int) -> int:

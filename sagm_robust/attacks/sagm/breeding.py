@@ -13,6 +13,7 @@ from sagm_robust.attacks.sagm.spectrum import Spectrum
 from sagm_robust.attacks.walkers import Walkers
 
 _F, _F_RANGE, _F_SPREAD = 2.5, (0.2, 5.0), 1.5
+_CALMER = 1.4  # how much lower log F is on drawings, whose simulated gradient is more reliable
 _CR, _CR_RANGE, _CR_SPREAD = 2.0, (0.015, 2.7), 0.75
 _ON_GAIN, _ON_LOSS = (-0.08, 0.2), (0.06, -0.12)  # steps of log F and log CR
 
@@ -23,7 +24,7 @@ class Breeder:
         self.genes = 11 + self.shape[0]
 
     def start(self, state: Walkers) -> None:
-        state.log_f = math.log(_F) - state.drawn
+        state.log_f = torch.full_like(state.drawn, math.log(_F))
         state.log_cr = torch.full_like(state.drawn, math.log(_CR))
 
     def adapt(self, state: Walkers, gains: Tensor) -> None:
@@ -40,7 +41,8 @@ class Breeder:
 
     def breed(self, state: Walkers, genes: Tensor, powers: Tensor, guide: Tensor) -> Tensor:
         """Steps from the parent, (rows, trials, cells). `genes` are uniform draws from [-1, 1)."""
-        scale = (state.log_f[:, None] + _F_SPREAD * genes[..., 0]).exp_()
+        log_f = state.log_f - _CALMER * state.drawn
+        scale = (log_f[:, None] + _F_SPREAD * genes[..., 0]).exp_()
         window = self._windows(state.log_cr[:, None] + _CR_SPREAD * genes[..., 1], genes[..., 2:5])
         mutants = self._waves(genes[..., 6:], powers, scale).add_(_rms_one(guide)[:, None])
         planes, inheritance = mutants.view(*window.shape[:2], self.shape[0], -1), genes[..., 5:6]
