@@ -11,8 +11,8 @@ from sagm_robust.core.goal import Goal
 
 _CLASSES = 6
 _NONLINEAR = 0.15  # the variance that no slope explains, as a share of the prior's
-_FADING = 0.4
-_OPTIMISM = 2.0, 1.0  # the factor on a trial's spread, for photos and for drawings
+_FADING = 0.4  # how much of a belief a move across the whole ball costs, as a log
+_OPTIMISM = 2.0  # the factor on a trial's spread
 
 
 class Belief:
@@ -40,8 +40,7 @@ class Belief:
         changes = state.slopes @ steps.mT
         leads = leads_of(state, state.logits)[..., None]
         gains = self.goal.loss_of_leads(leads) - self.goal.loss_of_leads(leads + changes)
-        optimism = _OPTIMISM[0] + (_OPTIMISM[1] - _OPTIMISM[0]) * state.drawn[:, None]
-        spreads = (variances * state.levels[:, -1:].exp()).sqrt_().mul_(optimism)
+        spreads = (variances * state.levels[:, -1:].exp()).sqrt_().mul_(_OPTIMISM)
         if hasattr(state, "hint"):
             gains += (state.weight[:, None, None] * (state.hint[:, None] @ steps.mT))[:, 0]
         best = _improvement(gains, spreads).topk(brood, 1).indices

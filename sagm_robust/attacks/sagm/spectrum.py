@@ -12,7 +12,7 @@ from sagm_robust.attacks.simba import cosines
 from sagm_robust.attacks.walkers import Walkers
 
 # The centre and width of each bell of power, where 1 is the finest stripe that the cells can hold.
-_BRIGHTNESS, _COLOUR, _STROKES = (0.65, 0.5), (0.1, 0.2), (0.25, 0.2)
+_BRIGHTNESS, _COLOUR, _STROKES = (0.65, 0.5), (0.1, 0.2), (0.2, 0.25)
 _KNOTS = 5  # bands along each axis
 _BAND_DOUBT, _SCALE_DRIFT, _SURPRISE_NOISE = 0.5, 0.01, 1.5  # variances of log powers
 
