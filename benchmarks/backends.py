@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from benchmarks.commands import evaluated
-from benchmarks.common import store, stored, table
+from benchmarks.common import listed, store
 from benchmarks.serving import export_onnx, seen, serving
 from sagm_robust import load_model
 from sagm_robust.evaluation.store import Run
@@ -20,6 +20,11 @@ FLAGS = "--dataset", "mnist", "--attack", "sagm", "--queries", 100, "--eps", 0.2
 
 def network() -> nn.Module:
     return nn.Sequential(load_model("lenet5"))
+
+
+def report() -> str:
+    header = ["Model", "Same clean predictions", "SAGM success", "Queries", "Counted by the server"]
+    return listed("backends", header)
 
 
 def main() -> None:
@@ -42,8 +47,7 @@ def main() -> None:
                     seen(origin)["lenet5"] if name == "served" else "",
                 ]
                 store("backends", name, cells)
-    header = ["Model", "Same clean predictions", "SAGM success", "Queries", "Counted by the server"]
-    print(table(header, [[key, *cells] for key, cells in stored("backends").items()]))
+    print(report())
 
 
 if __name__ == "__main__":

@@ -78,6 +78,11 @@ def store(name: str, key: str, entry: Any) -> None:
     (RESULTS / f"{name}.json").write_text(text)
 
 
+def listed(name: str, header: list[str]) -> str:
+    """The table of a result file whose entries are rows of cells."""
+    return table(header, [[key, *cells] for key, cells in stored(name).items()])
+
+
 def table(header: list[str], rows: list[list[Any]]) -> str:
     """Markdown, as the docs show it."""
     lines = [header, ["---"] * len(header), *rows]

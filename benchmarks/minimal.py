@@ -6,9 +6,14 @@ python -m benchmarks.minimal --model lenet5 --model alexnet
 import argparse
 import math
 
-from benchmarks.common import SOURCE_HELP, store, stored, subject, table
+from benchmarks.common import SOURCE_HELP, listed, store, subject
 from sagm_robust import FMN, SAGM, Threat
 from sagm_robust.evaluation.similarity import ssim
+
+
+def report() -> str:
+    header = ["Model, norm, images, budget", "Success", "Mean SSIM", "Median distance, SAGM / FMN"]
+    return listed("minimal", header)
 
 
 def main() -> None:
@@ -30,8 +35,7 @@ def main() -> None:
             f"{found.distances.median():.3g} / {white.distances.median():.3g}",
         ]
         store("minimal", f"{case.name}, {threat.norm}, {len(right)}, {options.budget}", cells)
-    header = ["Model, norm, images, budget", "Success", "Mean SSIM", "Median distance, SAGM / FMN"]
-    print(table(header, [[key, *cells] for key, cells in stored("minimal").items()]))
+    print(report())
 
 
 if __name__ == "__main__":

@@ -22,10 +22,12 @@ import torchattacks
 from pyautoattack.square import SquareAttack
 from torch import Tensor, nn
 
+from benchmarks.common import table
 from sagm_robust import Attack, Threat, attacks, load_model
 from sagm_robust.data import load_data
 
 RESULTS = Path(__file__).with_name("results") / "parity.json"
+HEADER = ["Attack", "Threat", "Peer", "Success, ours / peer", "Median distance", "Speed-up"]
 
 
 @dataclass(frozen=True)
@@ -124,18 +126,22 @@ def median_radii(model: nn.Module, images: Tensor, labels: Tensor) -> dict[str, 
     return {norm: float(f"{sizes[sizes > 0].median():.2g}") for norm, sizes in found.items()}
 
 
-def markdown(row: dict) -> str:
+def cells(row: dict) -> list[str]:
     ours, peer = row["ours"], row["peer"]
     distances = " / ".join(f"{s['distance']:.3g}" if s["distance"] else "–" for s in (ours, peer))
-    cells = (
+    return [
         f"`{row['attack']}`",
         f"{row['norm']} {row['radius']:.2g}" if row["radius"] else row["norm"],
         row["library"],
         f"{ours['success']:.1%} / {peer['success']:.1%}",
         "" if row["radius"] else distances,
         f"{peer['seconds'] / ours['seconds']:.1f}×",
-    )
-    return f"| {' | '.join(cells)} |"
+    ]
+
+
+def report(model: str) -> str:
+    rows = json.loads(RESULTS.read_text())["models"][model]["rows"]
+    return table(HEADER, [cells(row) for row in rows])
 
 
 def main() -> None:
@@ -158,15 +164,13 @@ def main() -> None:
         radii, images = median_radii(model, tuning.images(), tuning.labels), data.images()
         right = model(images).argmax(1) == data.labels
         print(f"\n{name}: the {int(right.sum())} of {len(data)} images that it gets right\n")
-        print("| Attack | Threat | Peer | Success, ours / peer | Median distance | Speed-up |")
-        print("|---" * 6 + "|")
         rows = []
         for pair in pairs(model, radii):
             if not options.attack or pair.name in options.attack:
                 rows.append(
                     compare(pair, model, images[right], data.labels[right], options.repeats)
                 )
-                print(markdown(rows[-1]), flush=True)
+        print(table(HEADER, [cells(row) for row in rows]))
         results[Path(name).name] = {"images": int(right.sum()), "rows": rows}
     options.out.parent.mkdir(exist_ok=True)
     options.out.write_text(json.dumps({"format_version": 1, "models": results}, indent=1) + "\n")

@@ -8,7 +8,6 @@ value and the default go on to the others. Times are CPU seconds a seed.
 """
 
 import argparse
-import math
 import re
 import time
 from collections.abc import Callable
@@ -16,16 +15,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from pyautoattack.square import SquareAttack
 from torch import Tensor, nn
 
-from benchmarks.common import RESULTS, SOURCE_HELP, Counter, store, stored, subject, table
+from benchmarks.common import SOURCE_HELP, Counter, store, stored, subject
+from benchmarks.queries_views import DEFAULT, STOPS, plot, report
 from sagm_robust import SAGM, Attack, SignHunter, SimBA, Threat
 from sagm_robust.models.classifier import build
 
-P_INITS, DEFAULT = (0.05, 0.1, 0.3, 0.8), "square 0.8"
-STOPS = sorted({round(2000 ** (step / 40)) for step in range(41)})
+P_INITS = 0.05, 0.1, 0.3, 0.8
 ABLATIONS = {
     "no screening": {"population": 1},
     "no momentum": {"momentum": 0},
@@ -112,34 +110,6 @@ def race(job: Job, contestants: dict[str, Contestant], seeds: int) -> dict[str, 
     return {name: figures(found, job.budget) for name, found in runs.items()}
 
 
-def report() -> str:
-    rows = []
-    for key, entry in stored("queries").items():
-        seeds = max(found["seeds"] for found in entry.values())
-        entry = {name: found for name, found in entry.items() if found["seeds"] == seeds}
-        best = min((f["mean"] for n, f in entry.items() if "sagm" not in n), default=math.nan)
-        for name, f in entry.items():
-            cells = f"{f['success']:.1%}", f"{f['mean']:.1f}", f"{f['median']:.0f}"
-            gain = f"{best / f['mean']:.2f}×" if "sagm" in name else ""
-            rows.append([key, name, *cells, f"{f['seconds']:.2f}", gain])
-    header = ["Target", "Attack", "Success", "Mean", "Median", "Seconds", "Fewer than best peer"]
-    return table(header, rows)
-
-
-def plot() -> None:
-    entries = stored("queries")
-    figure = Figure((10, 2.6 * math.ceil(len(entries) / 3)), layout="constrained")
-    for place, (key, entry) in enumerate(entries.items(), 1):
-        axes = figure.add_subplot(math.ceil(len(entries) / 3), 3, place)
-        for name, found in entry.items():
-            if name.removeprefix("sagm, ") not in ABLATIONS:
-                axes.plot(STOPS, found["curve"], label=name, lw=2.5 if name == "sagm" else 1)
-        axes.set(xscale="log", xlabel="queries", ylabel="success", ylim=(0, 1.02))
-        axes.set_title(key, fontsize=9)
-        axes.legend(fontsize=6)
-    figure.savefig(RESULTS / "queries.png", dpi=90)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", default=[], help=SOURCE_HELP)
@@ -183,7 +153,7 @@ def main() -> None:
         found = race(job, entrants, options.seeds)
         store("queries", key, stored("queries").get(key, {}) | found)
     plot()
-    print(report())
+    print(*(report(view) for view in ("peers", "time", "variants")), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,12 @@ from pathlib import Path
 from torchvision.transforms.functional import to_pil_image
 
 from benchmarks.commands import evaluated
-from benchmarks.common import DATA, store, stored, table
+from benchmarks.common import DATA, listed, store
 from sagm_robust.data.named import load_named
+
+
+def report() -> str:
+    return listed("scale", ["Images", "Whole command", "Attacking", "Peak memory"])
 
 
 def main() -> None:
@@ -24,8 +28,7 @@ def main() -> None:
             summary, usage = evaluated("--model", "lenet5", "--dataset", folder, "--limit", count)
             times = f"{usage.seconds:.0f} s", f"{summary['seconds']:.1f} s"
             store("scale", f"{count:,}", [*times, f"{usage.megabytes} MB"])
-    rows = [[key, *cells] for key, cells in stored("scale").items()]
-    print(table(["Images", "Whole command", "Attacking", "Peak memory"], rows))
+    print(report())
 
 
 if __name__ == "__main__":

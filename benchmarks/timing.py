@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from benchmarks.commands import command, evaluated
-from benchmarks.common import store, stored, subject, table
+from benchmarks.common import listed, store, subject
 from sagm_robust import Audit, Threat
 from sagm_robust.attacks import ATTACKS, make_attack
 from sagm_robust.core.shipped import shipped
@@ -85,14 +85,17 @@ PARTS = {
 }
 
 
+def report(part: str) -> str:
+    return listed(f"timing-{part}", PARTS[part][1])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=PARTS)
     for part in parser.parse_args().parts:
-        measure, header = PARTS[part]
-        for key, cells in measure():
+        for key, cells in PARTS[part][0]():
             store(f"timing-{part}", key, cells)
-        print(table(header, [[key, *cells] for key, cells in stored(f"timing-{part}").items()]))
+        print(report(part))
 
 
 if __name__ == "__main__":

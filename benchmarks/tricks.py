@@ -21,6 +21,11 @@ TRICKS = {
 }
 
 
+def report() -> str:
+    rows = [[key, *cells[:2], "; ".join(cells[2])] for key, cells in stored("tricks").items()]
+    return table(["Model, radius, trick", "Robust under PGD", "Audit", "The report names"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help=SOURCE_HELP)
@@ -43,8 +48,7 @@ def main() -> None:
             named = [check["title"] for check in run.summary["checks"]]
             cells = [f"{1 - fooled.float().mean():.0%}", f"{run.robust_accuracy:.0%}", named]
             store("tricks", f"{case.name}, {eps:.3g}, {name}", cells)
-    rows = [[key, *cells[:2], "; ".join(cells[2])] for key, cells in stored("tricks").items()]
-    print(table(["Model, radius, trick", "Robust under PGD", "Audit", "The report names"], rows))
+    print(report())
 
 
 if __name__ == "__main__":
