@@ -32,7 +32,7 @@ PEERS: dict[str, Callable[[nn.Module, float], torchattacks.attack.Attack]] = {
     "pgd-10": lambda model, eps: torchattacks.PGD(model, eps, alpha=eps / 4, steps=10),
     "fgsm-rs": lambda model, eps: torchattacks.FFGSM(model, eps, alpha=1.25 * eps),
 }
-EPOCHS = {"ours": [1, 2, 4, 6], "fgsm-rs": [6, 12], "pgd-10": [3, 6]}
+EPOCHS = {"ours": [1, 2, 3, 7], "fgsm-rs": [6, 12], "pgd-10": [3, 6]}
 
 
 def train_peer(name: str, epochs: float, rate: float, seed: int) -> nn.Module:
@@ -89,19 +89,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", action="append", choices=EPOCHS)
     parser.add_argument("--epochs", action="append", type=int)
+    parser.add_argument("--rate", type=float, help="a peer's learning rate, in place of tuning")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--images", type=int, default=500)
     options = parser.parse_args()
     test = load_named("mnist", "test", DATA).sample(options.images, seed=0)
     for name in options.recipe or EPOCHS:
         for epochs in options.epochs or EPOCHS[name]:
-            rate, runs = tuned_rate(name, epochs / 6) if name in PEERS else None, []
+            rate = options.rate or tuned_rate(name, epochs / 6) if name in PEERS else None
+            key, runs = f"{name}, {epochs} epochs{', rate given' * bool(options.rate)}", []
             for seed in range(options.seeds):
                 start = time.process_time()
                 model = train_peer(name, epochs, rate, seed) if rate else train_ours(epochs, seed)
                 runs.append((round(time.process_time() - start, 1), *audited(model, test)))
             entry = dict(zip(("seconds", "clean", "robust"), zip(*runs, strict=True), strict=True))
-            store("hardening", f"{name}, {epochs} epochs", entry | {"rate": rate})
+            store("hardening", key, entry | {"rate": rate})
     print(report())
 
 

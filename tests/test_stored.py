@@ -20,3 +20,10 @@ def test_a_stored_run_opens_whole(version):
     assert len(run.pictures["original"]) == run.summary["images"]
     assert command("compare", folder, folder, "--out", "again") == 0
     assert json.loads(Path("again/compare.json").read_text())["robust"]["change"] == 0
+
+
+def test_a_stored_run_compares_with_a_new_one():
+    options = "--model", "lenet5", "--eps", 0.1, "--limit", 4, "--queries", 50
+    assert command("evaluate", *options, "--out", "new") == 0
+    assert command("compare", STORED / "run-1", "new", "--out", "both") == 0
+    assert json.loads(Path("both/compare.json").read_text())["clean"]["change"] == 0

@@ -6,6 +6,9 @@ import numpy as np
 
 from sagm_robust.evaluation.store import Record
 
+# Settings whose defaults differ between releases. They change an attack's speed, not its strength.
+_RETUNED = {"sagm": {"population": None}}
+
 
 def incomparable(first: Record, second: Record) -> list[str]:
     """Differences in images, threat or attacks."""
@@ -14,9 +17,10 @@ def incomparable(first: Record, second: Record) -> list[str]:
     if names[0] != names[1]:
         return [*found, f"the attacks ({' + '.join(names[0])} against {' + '.join(names[1])})"]
     for name in names[0]:
-        found += _settings(
-            f"{name} attack's", *(r["attacks"][name]["settings"] for r in (first, second))
+        settings = (
+            run["attacks"][name]["settings"] | _RETUNED.get(name, {}) for run in (first, second)
         )
+        found += _settings(f"{name} attack's", *settings)
     if not found and first["threat"]["target"] == "random" and first["seed"] != second["seed"]:
         found.append(f"the random targets (seed {first['seed']} against {second['seed']})")
     return found
