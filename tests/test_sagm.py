@@ -37,6 +37,19 @@ def test_a_long_search_spends_its_exact_budget_in_few_calls(norm):
     assert ((1 - result.margins / clean) * torch.tensor([1.5, 2.0]) > 0.75).all()
 
 
+def test_mixed_precision_round_the_model_leaves_the_search_alone():
+    problem = linear_problem("linf", (1.5, 2.0), classes=2)
+
+    def model(images):  # autocast lowers none of these operations
+        return (images.flatten(1)[:, None] * problem.model.weight.flatten(1)).sum(2)
+
+    task = model, problem.images, model(problem.images).argmax(1), Threat("linf", 1e-3)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = SAGM(queries=100)(*task)
+    assert mixed.queries.tolist() == [100, 100]
+    assert torch.equal(mixed.images, SAGM(queries=100)(*task).images)
+
+
 def test_broods_do_not_depend_on_the_batch():
     problem = linear_problem("linf", (0.6, 0.7, 0.75, 0.8), shape=(3, 8, 8), classes=2)
     model, images, labels = problem.model.double(), problem.images.double(), problem.labels

@@ -16,7 +16,7 @@ class _HalvingPool(nn.MaxPool2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if input.requires_grad:
-            return super().forward(input)  # type: ignore[no-any-return]
+            return super().forward(input)
         rows = torch.maximum(input[:, :, :-1:2], input[:, :, 1::2])
         return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 

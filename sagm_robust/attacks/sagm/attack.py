@@ -34,6 +34,5 @@ class SAGM(Settings, BlackBox):
     def search(self, oracle: Oracle) -> None:
         device = oracle.clean.device
         with nullcontext() if self.prior is None else borrowed(self.prior, device, 0):
-            rows = oracle.active()
-            left = (oracle.budget - int(oracle.queries.max())) // oracle.repeats
-            Search(oracle, rows, oracle.draws, self).advance(left)
+            search = Search(oracle, oracle.active(), oracle.draws, self)
+            search.advance(self.queries - 1)  # the clean image took one

@@ -65,27 +65,37 @@ class Search:
     def _generation(self, brood: int) -> None:
         """`brood` queries for each row."""
         state, oracle = self.state, self.oracle
-        if self.guide and not self.spent:
-            images = self.guide.opening(state)
-            trials = self._screened(1, self.canvas.pooled(images - state.images))
-        else:
-            if self.guide:
-                self.guide.refresh(state)
-            trials = self._screened(brood)
-            images = self.canvas.moved(state, trials.steps)
-        rows = state.rows.repeat_interleave(brood)
-        answer = oracle.ask(images, rows)
-        losses = oracle.goal[rows].search_loss(answer.logits).view(-1, brood)
+        opening = self.guide.opening(state) if self.guide and not self.spent else None
+        if self.guide and self.spent:
+            self.guide.refresh(state)
+        # The model may run in mixed precision, but the filters cannot.
+        exact = torch.autocast(state.rows.device.type, enabled=False)
+        with exact:
+            given = None if opening is None else self.canvas.pooled(opening - state.images)
+            trials = self._screened(brood, given)
+        images = self.canvas.moved(state, trials.steps) if opening is None else opening
+        answer = oracle.ask(images, state.rows.repeat_interleave(brood))
+        with exact:
+            self._select(trials, answer, brood)
+        if oracle.minimal:
+            self._resize(answer)
+        state.delta = self.canvas.pooled(state.images - state.clean)
+        self.belief.follow(state)
+
+    def _select(self, trials: Walkers, answer: Answer, brood: int) -> None:
+        """Learn from every answer, and make each row's best trial its parent if it gains."""
+        state, goal = self.state, self.oracle.goal[self.state.rows]
+        logits = answer.logits.unflatten(0, (-1, brood))
+        losses = goal.search_loss(logits.mT)
         gains = losses < state.losses[:, None]
         lowest, best = losses.min(1)
-        gained, best = gains.any(1), best + torch.arange(0, len(rows), brood, device=rows.device)
+        gained = gains.any(1)
+        best += torch.arange(0, gains.numel(), brood, device=best.device)
 
         travel = trials.lengths.flatten()[best] / (2 * state.length).clamp_min(1e-10)
-        logits = answer.logits.unflatten(0, (-1, brood))
         self.belief.learn(state, trials, logits, gained * travel.square_())
         if self.guide:
-            before = oracle.goal[state.rows].search_loss(state.logits)
-            self.guide.weigh(state, trials, before[:, None] - losses)
+            self.guide.weigh(state, trials, goal.search_loss(state.logits)[:, None] - losses)
         if self.settings.adapt_rates:
             self.breeder.adapt(state, gains)
         if brood > 1:
@@ -93,13 +103,9 @@ class Search:
         winners = gained.nonzero()[:, 0]
         state.images.index_copy_(0, winners, answer.images.index_select(0, best[winners]))
         state.adopt(gained, logits=answer.logits[best], losses=lowest)
-        if oracle.minimal:
-            self._resize(answer)
-        state.delta = self.canvas.pooled(state.images - state.clean)
-        self.belief.follow(state)
 
     @torch.inference_mode()  # hundreds of small operations, each a little quicker so
-    def _screened(self, brood: int, given: Tensor | None = None) -> Walkers:
+    def _screened(self, brood: int, given: Tensor | None) -> Walkers:
         """Each row's best trials, or the forecast for a `given` step, a cacheful at a time."""
         state, trials, population = self.state, [], brood * self.settings.population
         genes = self.draws.uniform(state.rows, population, self.breeder.genes)
