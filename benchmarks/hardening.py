@@ -96,8 +96,9 @@ def main() -> None:
     test = load_named("mnist", "test", DATA).sample(options.images, seed=0)
     for name in options.recipe or EPOCHS:
         for epochs in options.epochs or EPOCHS[name]:
-            rate = options.rate or tuned_rate(name, epochs / 6) if name in PEERS else None
-            key, runs = f"{name}, {epochs} epochs{', rate given' * bool(options.rate)}", []
+            given = options.rate if name in PEERS else None
+            rate = given or (tuned_rate(name, epochs / 6) if name in PEERS else None)
+            key, runs = f"{name}, {epochs} epochs{', rate given' * bool(given)}", []
             for seed in range(options.seeds):
                 start = time.process_time()
                 model = train_peer(name, epochs, rate, seed) if rate else train_ours(epochs, seed)
