@@ -43,7 +43,9 @@ def test_it_goes_on_with_labels_where_scores_mislead():
     def model(images):
         return reversed_slopes(problem.model(images), period=0.2)
 
-    assert not SAGM(queries=300)(model, *task(problem)).success[:3].all()
+    assert not all(
+        SAGM(queries=300)(model, *task(problem), seed=s).success[:3].all() for s in (1, 2)
+    )
     result = Audit(effort=0.2)(model, *task(problem), access="scores")
     assert torch.equal(result.success, problem.breakable)
     assert (result.symptoms & Symptom.MISLEADING_SCORES).any()

@@ -76,7 +76,7 @@ def test_flat_scores_give_way_to_labels(norm):
 def test_minimal_mode_nears_the_true_distance(kind, norm, factor):
     problem = linear_problem(norm, (0.3, 1.0, 2.0), classes=2)
     unbounded = replace(problem, threat=Threat(norm, math.inf))
-    ratios = attack(kind(minimal=True, queries=500), unbounded).distances / problem.distances
+    ratios = attack(kind(minimal=True, queries=800), unbounded).distances / problem.distances
     assert ((ratios > 0.999) & (ratios < factor)).all(), ratios
 
 

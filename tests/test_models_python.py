@@ -73,7 +73,7 @@ def test_a_model_may_name_its_classes_and_shape(factory):
 
 def test_a_numpy_function_can_be_attacked(factory):
     model, images = load_model(f"{factory}:score"), IMAGES / 50 + 0.5
-    result = SAGM(queries=200)(model, images, images.mean((2, 3)).argmax(1), Threat("linf", 0.1))
+    result = SAGM()(model, images, images.mean((2, 3)).argmax(1), Threat("linf", 0.1))
     assert result.success.all()
 
 

@@ -96,7 +96,9 @@ def test_a_stage_is_a_start_then_its_generations_then_one_beta_step():
     assert ((seen[1].abs() - base).abs() < 1e-6).all()  # line 1 of Algorithm 1
     steps = ((seen[2] - seen[1]).abs() / base).round(decimals=3)  # lines 13 and 15
     assert steps.unique().tolist() == [1, 2, 3]
-    assert (((seen[5] - seen[4]).abs() - base).abs() < 1e-6).all()  # the next stage starts there
+    inside = seen[5].abs() < problem.threat.eps - 1e-6  # at the edge, a step is cut short
+    assert inside.sum() > 50
+    assert (((seen[5] - seen[4]).abs() - base).abs() < 1e-6)[inside].all()  # the next stage's start
 
 
 def test_a_small_penalty_holds_the_perturbation_near_zero():

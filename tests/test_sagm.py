@@ -7,6 +7,7 @@ import torch
 from linear import Linear, linear_problem
 
 from sagm_robust import SAGM, InputError, SignHunter, Square, Threat, load_model
+from sagm_robust.attacks.sagm.spectrum import Spectrum
 from sagm_robust.core.goal import Goal
 from sagm_robust.data.named import load_sample
 
@@ -110,3 +111,16 @@ def test_large_images_are_bred_on_coarser_cells(norm):
     assert (
         problem.threat.distance(result.images, problem.images) <= problem.threat.eps + 1e-5
     ).all()
+
+
+def test_blocks_give_nearly_the_variances_of_the_whole_transform():
+    torch.manual_seed(0)
+    shape, clean = (3, 67, 80), torch.rand(2, 3, 67, 80)
+    spectrum = Spectrum.start(shape, clean, adaptive=True)
+    basis, powers = spectrum.basis, spectrum.powers()
+    coarse = [torch.randn(2, 3, side, side).sign() for side in (4, 16, 40, 80)]
+    steps = torch.stack([torch.nn.functional.interpolate(x, shape[1:]) for x in coarse], 1).flatten(
+        2
+    )
+    exact = basis.variances(basis.transform(steps), powers)
+    torch.testing.assert_close(basis.rough_variances(steps, powers), exact, rtol=0.25, atol=0)

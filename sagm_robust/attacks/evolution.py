@@ -75,9 +75,10 @@ def adaptive_cr(fitness: Tensor, largest: float) -> Tensor:
 def confidence_gaps(oracle: LpOracle, images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Ask `oracle` about a population of `images` for `rows`: those it saw, and Eq. 3 for each.
 
-    Probabilities are taken in double precision, where they saturate later.
+    Probabilities are taken in double precision, where they saturate later, but for a Mac's GPU.
     """
     owners = rows.repeat_interleave(images.shape[1])
     answer = oracle.ask(images.reshape(-1, *oracle.clean.shape[1:]), owners)
-    gaps = oracle.goal[owners].margin(answer.logits.double().softmax(1))
+    logits = answer.logits.double() if images.is_cpu or images.is_cuda else answer.logits
+    gaps = oracle.goal[owners].margin(logits.softmax(1))
     return answer.images.view(images.shape), gaps.view(images.shape[:2])

@@ -37,11 +37,10 @@ class BatchState:
 
     def keep(self, wanted: Tensor) -> bool:
         """Drop all but the `wanted` images, and say whether any are left."""
-        if not wanted.all():
-            places = wanted.nonzero()[:, 0]
+        if len(places := wanted.nonzero()[:, 0]) < len(wanted):
             for owner, name, values in self._tensors():
                 setattr(owner, name, values.index_select(0, places))
-        return bool(wanted.any())
+        return len(places) > 0
 
     def compact(self, wanted: Tensor) -> bool:
         """`keep` the `wanted` images in place, by moving the last ones into the gaps.
@@ -50,7 +49,9 @@ class BatchState:
         """
         left = int(wanted.sum())
         if left < len(wanted):
-            gaps, movers = (~wanted[:left]).nonzero()[:, 0], wanted[left:].nonzero()[:, 0] + left
+            order = wanted.int().argsort(stable=True)  # the unwanted first; no wait for a count
+            most = min(left, len(wanted) - left)
+            gaps, movers = order[:most], order.flip(0)[:most]
             for owner, name, x in self._tensors():
                 setattr(owner, name, x.index_copy_(0, gaps, x.index_select(0, movers))[:left])
         return left > 0

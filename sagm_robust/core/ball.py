@@ -14,6 +14,8 @@ from sagm_robust.core.norms import ORDERS, TINY, norm_of, per_image, unit
 from sagm_robust.core.text import parse_radius
 from sagm_robust.core.threat import LEVELS, Region, ThreatModel, rounded, within
 
+_COARSE = 2 / 255  # rounding a pixel to bfloat16 changes it by up to a quarter of this
+
 
 @dataclass(frozen=True, init=False)
 class Threat(ThreatModel):
@@ -57,6 +59,10 @@ class Threat(ThreatModel):
 
     def describe(self, shape: Sequence[int]) -> ThreatInfo:
         return describe_ball(self.norm, self.eps, self.grid, shape)
+
+    def outlasts_bfloat16(self, shape: Sequence[int]) -> bool:
+        """Whether its changes to images of that `shape` are well above bfloat16's rounding."""
+        return self.eps >= _COARSE * (math.prod(shape) ** 0.5 if self.norm == "l2" else 1)
 
     def distance(self, first: Tensor, second: Tensor) -> Tensor:
         """The distance, in this norm, from each image of `first` to its match in `second`."""

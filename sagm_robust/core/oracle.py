@@ -1,7 +1,7 @@
 """The oracle: every query of an attack goes through it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sagm_robust.core.access import Access
 from sagm_robust.core.ball import Ball, Threat
+from sagm_robust.core.best import BestPoints, Column, improvements, possibly
 from sagm_robust.core.classes import MOST_CLASSES
 from sagm_robust.core.errors import NoGradientsError
 from sagm_robust.core.goal import Goal, Target
@@ -18,10 +19,12 @@ from sagm_robust.core.passes import Loss, Pass, Passes, averaged
 from sagm_robust.core.result import Result, Symptom
 from sagm_robust.core.rng import SampleRNG
 from sagm_robust.core.scorer import GradientSource, Scorer, predictions_of, widened, withheld
+from sagm_robust.core.shortcut import Shortcut
 from sagm_robust.core.threat import Region, ThreatModel
 
 T = TypeVar("T", bound=ThreatModel)
 R = TypeVar("R", bound=Region)
+_UNLIMITED = torch.iinfo(torch.long).max // 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Answer:
     """Whether the deployed model's own answer meets the goal, even past the radius."""
 
 
-class Oracle(Generic[T, R]):
+class Oracle(BestPoints, Generic[T, R]):
     """Projects and counts queries, enforces the budget, and remembers the best point seen.
 
     An attack names images by `rows`, their positions in the batch. A row may repeat within one
@@ -76,7 +79,7 @@ class Oracle(Generic[T, R]):
     ) -> None:
         self.scorer, self.threat, self.region, self.limit = scorer, threat, region, access
         self.clean, self.batch_size, self.minimal = region.clean, batch_size, minimal
-        self.budget = budget or torch.iinfo(torch.long).max // 2
+        self.budget = budget or _UNLIMITED
         self.draws = SampleRNG.for_images(self.clean, seed)
         self.rows = torch.arange(len(labels), device=labels.device)
         self.queries = torch.ones_like(labels)
@@ -99,22 +102,18 @@ class Oracle(Generic[T, R]):
     def start_from(self, clean_logits: Tensor) -> None:
         """Forget all points seen, and take `clean_logits` as the answer to the clean images."""
         self.clean_predictions = predictions_of(clean_logits)
-        self.note(self.rows[self.clean_predictions < 0], Symptom.NAN_ANSWERS)
+        self.note(self.rows, Symptom.NAN_ANSWERS, self.clean_predictions < 0)
         self.clean_logits = clean_logits.nan_to_num(0)
-        self.best, self.best_logits = self.region.origin.clone(), self.clean_logits.clone()
-        self.nearest = self.best.clone() if self.minimal else self.best
-        """The parameters of the success that `distances` measures, even past the radius."""
-        self.predictions = self.clean_predictions.clone()
-        self.margins = self.goal.margin(self.clean_logits)
-        self.success = self.goal.reached(self.predictions)
-        self.found_at = self.queries * self.success
-        self.distances = torch.full_like(self.margins, torch.inf).masked_fill(self.success, 0)
+        self._forget(
+            self.region.origin, self.clean_logits, self.goal.margin(self.clean_logits),
+            self.clean_predictions, self.goal.reached(self.clean_predictions), self.minimal,
+        )  # fmt: skip
 
     def accepts(self, count: int) -> bool:
         """Whether the model may have `count` classes. If it does not say, logits get that many."""
         if not self.scorer.dense:
             self.clean_logits = widened(self.clean_logits, count)
-            self.best_logits = widened(self.best_logits, count)
+            self._logits = Column(widened(self.best_logits, count))
         return self.clean_logits.shape[1] == count
 
     def unfinished(self, rows: Tensor, cost: int = 1) -> Tensor:
@@ -137,10 +136,14 @@ class Oracle(Generic[T, R]):
         images = self.region.render(parameters, rows)
         return self._record(parameters, images, self._repeated(images), rows, beyond)
 
-    def query_again(self, rows: Tensor) -> Tensor:
-        """The logits of the clean images of `rows`. It counts as a query, but decides nothing."""
+    def query_again(self, rows: Tensor, shortcut: Shortcut | None = None) -> Tensor:
+        """The logits of the clean images of `rows`, by the model as given or by a `shortcut`.
+
+        It counts as a query, but decides nothing.
+        """
         self._count(rows)
-        return self._fitted(self._repeated(self.clean[rows]).deployed, rows)
+        with self._using(replace(self._passes, shortcut=shortcut)):
+            return self._fitted(self._repeated(self.clean[rows]).deployed, rows)
 
     def ask_gradient(
         self,
@@ -186,22 +189,17 @@ class Oracle(Generic[T, R]):
         columns = 1 if single else gradient.shape[1]
         self.gradients.index_add_(0, rows, torch.full_like(rows, self.eot_samples * columns))
         sizes = norm_of(gradient, "linf")
-        if not (usable := sizes.isfinite() & (sizes > 0)).all():
-            self.note(rows[sizes == 0], Symptom.ZERO_GRADIENTS)
-            self.note(rows[~usable & (sizes != 0)], Symptom.NAN_GRADIENTS)
+        if possibly(~(sizes.isfinite() & (sizes > 0))):
+            self.note(rows, Symptom.ZERO_GRADIENTS, sizes == 0)
+            self.note(rows, Symptom.NAN_GRADIENTS, ~sizes.isfinite())
             gradient = gradient.nan_to_num(0, 0, 0)
         images = self.region.render(parameters, rows)
         answer = self._record(parameters, images, seen, rows, beyond)
         return answer, gradient if by_pixels else self.region.masked(gradient, rows)
 
-    @contextmanager
-    def gradients_from(self, source: GradientSource | None) -> Iterator[None]:
+    def gradients_from(self, source: GradientSource | None) -> AbstractContextManager[None]:
         """Take gradients from `source` inside the block. Any is safe, as it judges nothing."""
-        earlier, self._passes = self._passes, replace(self._passes, source=source, steering=False)
-        try:
-            yield
-        finally:
-            self._passes = earlier
+        return self._using(replace(self._passes, source=source, steering=False))
 
     @contextmanager
     def steered_by(self, source: GradientSource) -> Iterator[None]:
@@ -218,12 +216,27 @@ class Oracle(Generic[T, R]):
         self.clean_logits = widened(own_logits, self.clean_logits.shape[1])
         self._rescore(self.best)
 
-    def note(self, rows: Tensor, symptom: Symptom) -> None:
-        """Record `symptom` for `rows`."""
-        self.symptoms[rows] |= int(symptom)
+    @property
+    def takes_shortcuts(self) -> bool:
+        """Whether the model gives plain, steady scores on a CPU, and no budget limits checks."""
+        plain = self._passes.source is None and not self.scorer.symptoms and self.eot_samples == 1
+        free = self.budget == _UNLIMITED and self.limit == Access.GRADIENTS
+        return plain and free and self.clean.is_cpu and not torch.is_autocast_enabled("cpu")
+
+    @contextmanager
+    def by_shortcut(self, shortcut: Shortcut | None, rows: Tensor) -> Iterator[None]:
+        """Attack `rows` through a `shortcut`, if there is one, inside the block.
+
+        An answer that is wrong, or nearly, is asked again of the model as given, which decides.
+        """
+        with self._using(replace(self._passes, shortcut=shortcut)):
+            yield
+        if shortcut and shortcut.bfloat16:  # a margin that was rounded down would bar better ones
+            self._rescore(self.best, rows)
 
     def result(self) -> Result:
         """What has been found so far."""
+        self._check_budget(self.queries)
         targets, images = self.goal.targets, self.region.render(self.best, self.rows)
         if images is not self.best:  # rendering the origin may round, but the clean image was asked
             moved = (self.best != self.region.origin).flatten(1).any(1)
@@ -241,16 +254,29 @@ class Oracle(Generic[T, R]):
             clean_predictions=self.clean_predictions,
             targets=torch.full_like(self.rows, -1) if targets is None else targets.clone(),
             margins=self.margins,
+            clean_margins=self.goal.margin(self.clean_logits),
             distances=self.distances,
             symptoms=self.symptoms | int(self.scorer.symptoms),
             exhausted=~self.success & (spare < self._largest_cost + self.minimal),
         )
 
+    @contextmanager
+    def _using(self, passes: Passes) -> Iterator[None]:
+        earlier, self._passes = self._passes, passes
+        try:
+            yield
+        finally:
+            self._passes = earlier
+
     def _count(self, rows: Tensor) -> None:
         queries = self.queries.index_add(0, rows, torch.full_like(rows, self.eot_samples))
-        if queries.max() > self.budget:
-            raise RuntimeError("The attack asked past its budget: filter rows with `unfinished`.")
+        if queries.is_cpu:  # a GPU would have to wait, so there only `result` checks
+            self._check_budget(queries)
         self.queries = queries
+
+    def _check_budget(self, queries: Tensor) -> None:
+        if self.budget < _UNLIMITED and queries.max() > self.budget:
+            raise RuntimeError("The attack asked past its budget: filter rows with `unfinished`.")
 
     def _admit(self, parameters: Tensor, rows: Tensor, beyond: bool = False) -> Tensor:
         self._count(rows)
@@ -262,9 +288,9 @@ class Oracle(Generic[T, R]):
             return Pass(self.clean_logits[:0].clone(), self.clean_logits[:0].clone())
         return averaged(lambda: self._passes.forward(images), self.eot_samples)
 
-    def _rescore(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def _rescore(self, points: Tensor, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Make `points` the best of the active rows, whatever their margins are."""
-        if not len(rows := self.active()):
+        if not len(rows := self.active(among=among)):
             return rows, self.clean_logits[:0]
         self.margins[rows] = torch.inf
         return rows, self.ask(points[rows], rows).logits
@@ -281,52 +307,40 @@ class Oracle(Generic[T, R]):
     def _record(
         self, points: Tensor, images: Tensor, seen: Pass, rows: Tensor, beyond: bool
     ) -> Answer:
-        goal, predictions = self.goal[rows], predictions_of(seen.deployed)
-        logits = self._fitted(seen.logits, rows)
-        if (unanswered := predictions < 0).any():
-            self.note(rows[unanswered], Symptom.NAN_ANSWERS)
+        goal, allowed = self.goal[rows], None
+        if (self.minimal or beyond) and self.threat.radius < torch.inf:
+            allowed = self.region.contains(points, rows)
+        if shortcut := self._passes.shortcut:
+            doubt = shortcut.tolerance * seen.deployed.abs().amax(1)
+            close = ~(goal.margin(seen.deployed) > doubt)
+            seen = self._confirmed(
+                images, seen, rows, close if allowed is None else close & allowed
+            )
+        logits, predictions = self._fitted(seen.logits, rows), predictions_of(seen.deployed)
+        if possibly(unanswered := predictions < 0):
+            self.note(rows, Symptom.NAN_ANSWERS, unanswered)
             logits = logits.where(~unanswered[:, None], self.clean_logits[rows])
         margins, success = goal.margin(logits), goal.reached(predictions)
 
         failed, inside = ~(success | self.success[rows]), success
-        if (self.minimal or beyond) and self.threat.radius < torch.inf:
-            allowed = self.region.contains(points, rows)
+        if allowed is not None:
             failed, inside = failed & allowed, success & allowed
-        kept = _improvements(self.margins, rows, margins, failed)
-        self._keep(kept, rows, points, logits, margins, predictions)
-        counted = success if self.minimal else inside
-        if counted.any():
-            distances = self.region.distance(points, rows)
-            kept = _improvements(self.distances, rows, distances, counted)
-            self.distances[rows[kept]] = distances[kept]
-            if self.minimal:
-                self.nearest.index_copy_(0, rows[kept], points.index_select(0, kept))
-                kept = kept[inside[kept]]
-            self._keep(kept, rows, points, logits, margins, predictions)
-            first = rows[kept]
-            first = first[~self.success[first]]
-            self.found_at[first], self.success[first] = self.queries[first], True
+        answer = points, logits, margins, predictions
+        self._keep(rows, improvements(self.margins, rows, margins, failed), *answer)
+        if possibly(counted := success if self.minimal else inside):
+            kept = self._nearer(rows, points, self.region.distance(points, rows), counted) & inside
+            self._keep(rows, kept, *answer)
+            self._succeed(rows, kept)
         return Answer(points, images, logits, margins, success)
 
-    def _keep(self, kept: Tensor, rows: Tensor, *answer: Tensor) -> None:
-        if kept.numel():
-            rows, stores = rows[kept], (self.best, self.best_logits, self.margins, self.predictions)
-            for store, values in zip(stores, answer, strict=True):
-                store.index_copy_(0, rows, values.index_select(0, kept))
+    def _confirmed(self, images: Tensor, seen: Pass, rows: Tensor, close: Tensor) -> Pass:
+        """What a shortcut has `seen`, with the model's own answers where it was `close`."""
+        if not len(places := close.nonzero()[:, 0]):
+            return seen
+        self._count(rows[places])
+        own = replace(self._passes, shortcut=None).forward(images[places]).deployed
+        return Pass(logits := seen.deployed.index_copy(0, places, own), logits)
 
 
 LpOracle = Oracle[Threat, Ball]
 """The oracle of an attack that works in Lp balls only."""
-
-
-def _improvements(records: Tensor, rows: Tensor, values: Tensor, eligible: Tensor) -> Tensor:
-    """Positions, at most one per row, of the eligible values that beat their row's record."""
-    places = (eligible & (values < records[rows])).nonzero()[:, 0]
-    if places.numel() < 2 or rows.diff().min() > 0:
-        return places
-    rows, values = rows[places], values[places]
-    lowest = records.scatter_reduce(0, rows, values, "amin")[rows] == values
-    rows, places = rows[lowest], places[lowest]
-    first = torch.empty_like(records, dtype=torch.long)
-    first.scatter_reduce_(0, rows, places, "amin", include_self=False)
-    return places[first[rows] == places]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from sagm_robust.core.access import Access
 from sagm_robust.core.errors import NoGradientsError, out_of_memory
 from sagm_robust.core.scorer import GradientSource, Scorer, joined, widened, withheld
+from sagm_robust.core.shortcut import Shortcut
 from sagm_robust.core.threat import Region
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -34,6 +36,7 @@ class Passes:
         batch_size: The most images in one call.
         source: Where gradients come from, if not from the model's own scores.
         steering: Whether attacks see the logits of `source` in place of the model's.
+        shortcut: A quicker way to run the model, whose answers the oracle must confirm.
     """
 
     scorer: Scorer
@@ -41,11 +44,18 @@ class Passes:
     batch_size: int
     source: GradientSource | None = None
     steering: bool = False
+    shortcut: Shortcut | None = None
+
+    @cached_property
+    def _runner(self) -> Scorer:
+        if not self.shortcut:
+            return self.scorer
+        return self.scorer.with_model(self.shortcut.applied_to(self.scorer.model))
 
     def forward(self, images: Tensor) -> Pass:
         """The answers to `images`."""
         if not (self.source and self.steering):
-            logits = withheld(self.scorer(images, None, self.batch_size), self.limit)
+            logits = withheld(self._runner(images, None, self.batch_size), self.limit)
             return Pass(logits, logits)
         source = self.source
 
@@ -66,7 +76,7 @@ class Passes:
 
         With `by_pixels` it is taken by the rendered images, and otherwise by the points.
         """
-        source = self.source or self.scorer.differentiable
+        source = self.source or self._runner.differentiable
 
         def batch(part: slice) -> Pass:
             chunk, owners = points[part], rows[part]
@@ -98,7 +108,8 @@ class Passes:
         steered, deployed, gradients = zip(
             *self.scorer.in_batches(batch, len(points), self.batch_size), strict=True
         )
-        return Pass(joined(steered), joined(deployed), torch.cat(gradients).contiguous())
+        gradient = gradients[0] if len(gradients) == 1 else torch.cat(gradients)
+        return Pass(joined(steered), joined(deployed), gradient.contiguous())
 
     def _deployed(self, images: Tensor, answer: Tensor | None) -> Tensor:
         return withheld(self.scorer(images.detach()) if answer is None else answer, self.limit)

@@ -67,6 +67,8 @@ class Result:
     """The class aimed at, or -1 in an untargeted run."""
     margins: Tensor
     """The lead in logits that was left at `images`."""
+    clean_margins: Tensor
+    """The lead at the clean image."""
     distances: Tensor
     """The threat's distance to the nearest success seen; infinite without one.
 
@@ -93,4 +95,5 @@ class Result:
         counts, sizes = images.new_zeros(0, dtype=torch.long), images.new_zeros(0)
         columns = {field.name: counts for field in fields(cls)}
         columns |= {"images": images, "parameters": images, "margins": sizes, "distances": sizes}
+        columns |= {"clean_margins": sizes}
         return cls(**columns | {"success": counts.bool(), "exhausted": counts.bool()})

@@ -21,11 +21,6 @@ def channels_last(images: Tensor) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last)
 
 
-def has_bfloat16() -> bool:
-    """Whether this CPU has bfloat16 instructions. Without them it is emulated, and slow."""
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 @contextmanager
 def without_denormals() -> Iterator[None]:
     """Round tiny floats to zero. A dead unit's momentum decays to them, and CPUs are slow there."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sagm_robust.core.norms import per_image, unit
+from sagm_robust.core.norms import unit
 from sagm_robust.training.trainer import gathered
 
 
@@ -30,14 +30,14 @@ class PerturbationCache:
         return len(self._slots)
 
     def recall(self, keys: list[int], like: Tensor) -> tuple[Tensor, Tensor]:
-        """Directions in [-1, 1] shaped as `like`, and which `keys` had one. Others get zeros."""
+        """Directions in [-1, 1] shaped as `like`, and which `keys` had one, on the CPU."""
         slots = torch.tensor([self._slots.get(key, -1) for key in keys])
-        known = (slots >= 0).to(like.device)
+        known = slots >= 0
         if not known.any() or like[0].numel() != self._store.shape[1]:
             return torch.zeros_like(like), torch.zeros_like(known)
         self.hits += int(known.sum())
-        directions = self._store[slots.clamp_min(0)].to(like).view(like.shape)
-        return directions.mul_(per_image(known / 127, like)), known
+        codes = self._store[slots.clamp_min(0)].mul_(known[:, None]).to(like.device)
+        return codes.to(like.dtype).view(like.shape).mul_(1 / 127), known
 
     def remember(self, keys: list[int], delta: Tensor) -> None:
         """Store `delta`'s directions under `keys`. All processes call this, and keep them all."""

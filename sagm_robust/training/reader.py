@@ -34,7 +34,7 @@ class BatchReader:
         self._classes, self._augmented, self._told_of_labels = 0, False, False
 
     def read(self, trainer: Trainer, batch: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The images of `trainer`'s `batch` in [0, 1], its targets, and which are not ignored."""
+        """The images of `trainer`'s `batch` in [0, 1], its targets, and the rows not ignored."""
         given, labels = (batch[key] for key in self.keys or find_keys(batch))
         if not self.model:
             network = find_network(trainer.lightning_module)
@@ -56,12 +56,12 @@ class BatchReader:
                 known = main_classes(targets).clamp_min(0)
                 self._classes = self.scorer(images, known).shape[1]
         wanted = labelled(targets, self._classes)
-        if not self._told_of_labels and len(
-            odd := [x for x in targets[~wanted] if x != _IGNORE_INDEX]
-        ):
+        rows = wanted.nonzero()[:, 0]
+        unnamed = len(rows) < len(wanted) and not self._told_of_labels
+        if unnamed and (odd := [x for x in targets[~wanted].tolist() if x != _IGNORE_INDEX]):
             self._told_of_labels = True
             tell(trainer, f"The label {odd[0]:g} is no class, so its images are not attacked.")
-        return images, targets, wanted
+        return images, targets, rows
 
     def with_images(self, batch: Any, images: Tensor) -> Any:
         """A copy of `batch` with `images`, normalised. Pixels outside [0, 1] stay as far out."""

@@ -48,11 +48,11 @@ class HardenedStep:
     def _prepared(self, batch: Any) -> Any:
         trainer, count = self._trainer, len(self._everyone)
         warp = batch.warp if isinstance(batch, WarpedBatch) else None
-        images, targets, wanted = self._reader.read(trainer, batch)
+        images, targets, labelled = self._reader.read(trainer, batch)
         scorer, epoch = self._reader.scorer, trainer.current_epoch
         for hardener in self._own:
             turn = self._everyone.index(hardener) + trainer.fit_loop.total_batch_idx
-            rows = hardener.advance(trainer, wanted.nonzero()[turn % count :: count, 0])
+            rows = hardener.advance(trainer, labelled[turn % count :: count])
             if not hardener.certify:
                 images = hardener.perturb(scorer, images, targets, rows, warp, epoch)
                 batch = self._reader.with_images(batch, images)

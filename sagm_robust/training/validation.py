@@ -80,9 +80,9 @@ class ValidationSubset:
         self._limit, self._left = self._own_part(limit), own_samples(trainer)
         self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def add(self, images: Tensor, targets: Tensor, wanted: Tensor) -> None:
-        """Consider the `wanted` ones of a batch of `images` in [0, 1], with their `targets`."""
-        rows = wanted[: self._left].nonzero()[:, 0]
+    def add(self, images: Tensor, targets: Tensor, rows: Tensor) -> None:
+        """Consider those `rows` of a batch of `images` in [0, 1], with their `targets`."""
+        rows = rows[rows < self._left]
         self._left = max(0, self._left - len(images))
         if len(rows) and self._limit:
             self._parts.append(

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from sagm_robust.attacks.audit.approach import approach
 from sagm_robust.attacks.audit.consistency import find_jumps
+from sagm_robust.attacks.audit.quick import Checked, checked_shortcuts
+from sagm_robust.attacks.audit.rivals import nearest_rivals
 from sagm_robust.attacks.audit.routes import soft_margin
 from sagm_robust.attacks.audit.smoothing import descend_softly, softly
 from sagm_robust.attacks.descent import PGD
@@ -22,6 +24,7 @@ from sagm_robust.core.oracle import Loss, LpOracle
 from sagm_robust.core.result import Symptom
 
 _STEPS, _QUERIES, _ROUNDS = 20, 100, 6
+_EVOLUTION = Settings(population=2)  # screening more would cost a small model's time again
 _RIVALS, _RIVALS_FOR_ALL = 9, 3
 _NEAR = 0.5  # the share of its clean margin that an image may have left, to count as near
 _NARROWING = 0.7  # how that share falls with each round
@@ -38,11 +41,26 @@ class Cascade:
     def __init__(self, oracle: LpOracle, effort: float) -> None:
         self.oracle, self.effort = oracle, effort
         self.clean_margins = oracle.margins.clone()
+        self._quick = Checked()
+        self._ranked: Tensor | None = None
 
     def descend(self, rows: Tensor) -> None:
         """Attack `rows` by gradients alone: toward any class, and then toward each rival."""
         oracle = self.oracle
-        self._descend(rows, "any")
+        self._descend(rows, "any")  # few images of a fragile model last until the shortcuts
+        self._quick = checked_shortcuts(oracle, rows)
+        with oracle.by_shortcut(self._quick.coarse, rows):
+            self._toward_rivals(rows)
+
+    def run(self, rows: Tensor) -> Tensor:
+        """Attack `rows`, and give those that are rough, or where queries gained most."""
+        self.descend(rows)
+        with self.oracle.by_shortcut(self._quick.fine, rows):
+            return self._refine(rows)
+
+    def _toward_rivals(self, rows: Tensor) -> None:
+        oracle = self.oracle
+        self._ranked = nearest_rivals(oracle, rows, self._scaled(_RIVALS))
         if oracle.threat.norm == "l2":
             self._approach_often(rows)
         else:
@@ -55,10 +73,9 @@ class Cascade:
             else:
                 self._descend(rows[self._near(rows, _NEAR)], f"rival {rank}", rival, _STEPS // 2)
 
-    def run(self, rows: Tensor) -> Tensor:
-        """Attack `rows`, and give those that are rough, or where queries gained most."""
+    def _refine(self, rows: Tensor) -> Tensor:
+        """Rounds of queries and gradients from the best points, while they gain."""
         oracle = self.oracle
-        self.descend(rows)
         rough = torch.zeros_like(oracle.success).index_fill_(0, find_jumps(oracle, rows), True)
         by_gradients, by_queries = self.clean_margins - oracle.margins, 0 * oracle.margins
         left, rounds = rows, self._scaled(_ROUNDS)
@@ -121,6 +138,8 @@ class Cascade:
         self._try_all_rivals(rows[self._near(rows, _NEAR)], "cliff")
 
     def _rivals(self) -> tuple[Tensor, ...]:
+        if self._ranked is not None:
+            return self._ranked.unbind(1)
         return self.oracle.goal.rivals(self.oracle.best_logits, self._scaled(_RIVALS)).unbind(1)
 
     def _approach(self, rows: Tensor, name: str, steps: int = 2 * _STEPS) -> Tensor:
@@ -136,7 +155,7 @@ class Cascade:
         return lambda logits, own: goal[own].margin_to(logits, rival[own])
 
     def _evolve(self, rows: Tensor, name: str) -> None:
-        search = Search(self.oracle, rows, self.oracle.draws.fork(name), Settings(), warm=True)
+        search = Search(self.oracle, rows, self.oracle.draws.fork(name), _EVOLUTION, warm=True)
         search.advance(self._scaled(_QUERIES))
 
     def _start(self, rows: Tensor, name: str, corner: bool = False) -> Tensor:

@@ -37,7 +37,8 @@ class SearchGrid:
     def __init__(self, region: Ball) -> None:
         self.region, self.norm = region, region.threat.norm
         channels, height, width = self._planes = region.planes
-        self.shape = channels, _cells(height), _cells(width)
+        self._cell = down, across = tuple(math.ceil(side / _MOST_CELLS) for side in (height, width))
+        self.shape = channels, math.ceil(height / down), math.ceil(width / across)
         self.size, pixels, eps = math.prod(self.shape), math.prod(self._planes), region.threat.eps
         self.cell_length = math.sqrt(self.size / pixels)
         """The L2 length, on the grid, of a perturbation whose length in the image is one."""
@@ -53,16 +54,15 @@ class SearchGrid:
     def pooled(self, images: Tensor) -> Tensor:
         """The mean of `images` in each cell."""
         if self.shape != self._planes:
-            images = F.adaptive_avg_pool2d(images.reshape(-1, *self._planes), self.shape[1:])
+            images = F.avg_pool2d(images.reshape(-1, *self._planes), self._cell, ceil_mode=True)
         return images.flatten(1)
 
     def unpooled(self, cells: Tensor) -> Tensor:
         """Images in which each pixel has the value of its cell in `cells`."""
         if self.shape != self._planes:
-            cells = F.interpolate(
-                cells.view(-1, *self.shape), self._planes[1:], mode="nearest-exact"
-            )
-        return cells.view(-1, *self.region.clean.shape[1:])
+            cells = F.interpolate(cells.view(-1, *self.shape), scale_factor=self._cell)
+            cells = cells[..., : self._planes[1], : self._planes[2]]
+        return cells.reshape(-1, *self.region.clean.shape[1:])
 
     def bounds(self, rows: Tensor, radii: Tensor) -> Bounds:
         """The bounds of those `rows` at those `radii`."""
@@ -76,20 +76,20 @@ class SearchGrid:
             return Bounds(radii, middle, reach, torch.linalg.vector_norm(reach, dim=1))
         return Bounds(radii, middle, reach, radii * self.cell_length)
 
-    def moved(self, clean: Tensor, parents: Tensor, steps: Tensor, radii: Tensor) -> Tensor:
+    def moved(
+        self, clean: Tensor, parents: Tensor, steps: Tensor, radii: Tensor, shrink: bool
+    ) -> Tensor:
         """The images `parents` after each of their `steps`, within `radii` of `clean`.
 
         `steps` has shape (images, trials, cells). Under L∞, the pixels of a cell that moves go to
-        an edge of the ball.
+        an edge of the ball. Unless they `shrink`, the oracle's projection is left to see to that.
         """
         count = steps.shape[1]
         if self.norm == "linf":
             steps = (steps * per_image(100 / radii, steps)).trunc_()
         steps = self.unpooled(steps).unflatten(0, (-1, count))
+        if not shrink:
+            return (parents[:, None] + steps).flatten(0, 1)
         delta = ((parents - clean)[:, None] + steps).flatten(0, 1)
         delta = self.region.threat.shrink(delta, radii.repeat_interleave(count))
         return delta.unflatten(0, (-1, count)).add_(clean[:, None]).flatten(0, 1)
-
-
-def _cells(pixels: int) -> int:
-    return math.ceil(pixels / math.ceil(pixels / _MOST_CELLS))

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from sagm_robust.attacks.sagm.spectrum import Spectrum
 from sagm_robust.attacks.state import BatchState
+from sagm_robust.core.best import possibly
 from sagm_robust.core.goal import Goal
 
 _CLASSES = 6
 _NONLINEAR = 0.15  # the variance that no gradient explains, as a share of the prior's
 _FADING = 0.4  # the log of the decay of the mean, after a move across the whole ball
+_TRUST = 0.4  # in the blank image's answer, on line art. On photos it bought nothing.
 _OPTIMISM = 2.0  # the factor on a trial's standard deviation
 
 
@@ -61,6 +63,20 @@ class GradientPosterior(BatchState):
         classes, cells = goal.contenders(logits, _CLASSES), math.prod(spectrum.basis.shape)
         return cls(spectrum, classes, logits.new_zeros(len(classes), classes.shape[1] - 1, cells))
 
+    def assume_blank(self, clean: Tensor, logits: Tensor) -> None:
+        """Condition on a query that is never sent: with no contrast left, all classes tie.
+
+        Args:
+            clean: (images, cells) The clean images, on the grid.
+            logits: (images, classes) The answers to them.
+        """
+        basis, planes = self.spectrum.basis, clean.unflatten(1, (self.spectrum.basis.shape[0], -1))
+        step = (planes.mean(2, keepdim=True) - planes).flatten(1)[:, None]
+        response = basis.response(basis.transform(step), self.spectrum.powers())[0]
+        trust = _TRUST * self.spectrum.line_art[:, None, None]
+        weights = trust / (step @ response.mT).clamp_min_(1e-3)
+        self.slopes.baddbmm_(-weights * self.leads(logits)[..., None], response)
+
     def leads(self, logits: Tensor) -> Tensor:
         """Each rival's lead in `logits`, which hold one answer for each image, or several."""
         classes = self.classes if logits.ndim == 2 else self.classes[:, None]
@@ -104,7 +120,8 @@ class GradientPosterior(BatchState):
             # The log of a few squares falls about 0.3 short of the log of their expectation.
             self.spectrum.adapt(trials.by_band, (scales - scale + 0.3).clamp_(-3, 3) * informative)
         else:
-            scale.copy_(scales * informative)
+            counted = informative.sum(1, keepdim=True).clamp_min(1)
+            scale.copy_((scales * informative).sum(1, keepdim=True) / counted)
         weights = torch.linalg.solve_ex(trials.covariance, errors * informative[..., None]).result
         fading = momentum * (-_FADING * travel).exp_()
         self.slopes.baddbmm_(weights.mT, trials.responses).mul_(fading[:, None, None])
@@ -113,11 +130,12 @@ class GradientPosterior(BatchState):
     def track_leader(self, goal: Goal, logits: Tensor) -> None:
         """Now and then, track `goal`'s strongest rival in `logits` in place of the weakest."""
         if logits.shape[1] > _CLASSES and self.updates % 4 == 1:
-            front = goal.contenders(logits, 2)[:, 1]
-            new = (self.classes != front[:, None]).all(1).nonzero()[:, 0]
-            last = self.leads(logits)[new].argmin(1)
-            self.classes[new, last + 1] = front[new]
-            self.slopes[new, last] = self.slopes[new].mean(1)
+            front = goal.contenders(logits, 2)[:, 1:]
+            if possibly(new := (self.classes != front).all(1, keepdim=True)):
+                last = self.leads(logits).argmin(1, keepdim=True)
+                swap = new & (torch.arange(self.slopes.shape[1], device=last.device) == last)
+                self.classes[:, 1:] = front.where(swap, self.classes[:, 1:])
+                self.slopes.lerp_(self.slopes.mean(1, keepdim=True), swap[..., None].to(logits))
 
 
 def screen(
@@ -133,16 +151,21 @@ def screen(
         powers: The spectrum's present powers.
         count: How many to choose for each image.
     """
-    coefficients = spectrum.basis.transform(steps)
-    variances = spectrum.basis.variances(coefficients, powers).clamp_min_(1e-20)
-    spreads = (variances * spectrum.scale[:, None]).sqrt_().mul_(_OPTIMISM)
+    basis = spectrum.basis
+    if basis.large:
+        coefficients, variances = None, basis.rough_variances(steps, powers)
+    else:
+        variances = basis.variances(coefficients := basis.transform(steps), powers)
+    spreads = (variances.clamp_min_(1e-20) * spectrum.scale[:, None]).sqrt_().mul_(_OPTIMISM)
     best = _expected_improvement(gains, spreads).topk(count, 1).indices
     best += torch.arange(0, gains.numel(), gains.shape[1], device=best.device)[:, None]
-    steps, coefficients, expected = (
-        x.flatten(0, 1).index_select(0, best.flatten()).unflatten(0, best.shape)
-        for x in (steps, coefficients, expected)
-    )
-    responses, by_band = spectrum.basis.response(coefficients, powers)
+
+    def chosen(values: Tensor) -> Tensor:
+        return values.flatten(0, 1).index_select(0, best.flatten()).unflatten(0, best.shape)
+
+    steps, expected = chosen(steps), chosen(expected)
+    coefficients = basis.transform(steps) if coefficients is None else chosen(coefficients)
+    responses, by_band = basis.response(coefficients, powers)
     covariance = steps @ responses.mT
     covariance.diagonal(0, 1, 2).mul_(1 + _NONLINEAR).clamp_min_(1e-20)
     return Trials(steps, expected, covariance, responses, by_band)

@@ -18,11 +18,13 @@ from sagm_robust.attacks.sagm.settings import Settings
 from sagm_robust.attacks.sagm.spectrum import Spectrum
 from sagm_robust.attacks.sagm.transfer import TransferPrior
 from sagm_robust.attacks.state import Iterate
+from sagm_robust.core.best import possibly
 from sagm_robust.core.norms import per_image
 from sagm_robust.core.oracle import Answer, LpOracle
 from sagm_robust.core.rng import SampleRNG
 
 _GROWTH, _MOST_QUERIES, _MOST_VALUES = 32, 8, 2**16
+_WARM_QUERIES = 5  # from a warm start no early success is likely, so generations start this large
 _SHRINK, _PATIENCE = 0.9, 25  # minimal mode: the next radius, and the queries that it is given
 
 
@@ -70,6 +72,7 @@ class Search:
         self, oracle: LpOracle, rows: Tensor, rng: SampleRNG, settings: Settings, warm: bool = False
     ) -> None:
         self.oracle, self.draws, self.settings, self.spent = oracle, rng, settings, 0
+        self._fewest = _WARM_QUERIES if warm else 1
         self.grid = grid = SearchGrid(oracle.region)
         clean, goal = oracle.clean[rows], oracle.goal[rows]
         images = (oracle.best if warm else oracle.clean)[rows]
@@ -85,6 +88,8 @@ class Search:
             breeder=Breeder.start(grid, spectrum.line_art, Adaptation()),
             prior=None if prior is None else TransferPrior.start(prior, oracle, rows, grid),
         )  # fmt: skip
+        if not warm and possibly(spectrum.line_art > 0):
+            self.state.posterior.assume_blank(grid.pooled(clean), logits)
 
     def advance(self, queries: int, pause: float = math.inf) -> None:
         """Spend up to `queries` more on each row of `state`, and drop the rows that finish.
@@ -95,7 +100,7 @@ class Search:
         fitting = math.ceil(_MOST_VALUES / oracle.clean[0].numel())
         largest = 1 if oracle.minimal else min(_MOST_QUERIES, fitting)
         while self.spent < min(end, pause):
-            count = min(1 + self.spent // _GROWTH, largest, end - self.spent)
+            count = min(self._fewest + self.spent // _GROWTH, largest, end - self.spent)
             if not state.compact(oracle.unfinished(state.rows, count)):
                 return
             self._generation(count)
@@ -115,7 +120,8 @@ class Search:
             given = None if images is None else self.grid.pooled(images - state.images)
             trials = self._screened(count, given)
         if images is None:
-            images = self.grid.moved(state.clean, state.images, trials.steps, radii)
+            shrink = oracle.minimal or self.grid.norm != "linf"
+            images = self.grid.moved(state.clean, state.images, trials.steps, radii, shrink)
         answer = oracle.ask(images, state.rows.repeat_interleave(count))
         with exact:
             self._select(trials, answer, count)
@@ -148,9 +154,8 @@ class Search:
         if count > 1:
             runners_up = gains.flatten().index_fill(0, best, False).view(-1, 1, count)
             state.breeder.runner_up = (runners_up.to(logits) @ trials.steps)[:, 0]
-        winners = gained.nonzero()[:, 0]
-        state.images.index_copy_(0, winners, answer.images.index_select(0, best[winners]))
-        state.update_where(gained, logits=answer.logits[best], losses=lowest)
+        images = answer.images.index_select(0, best) if count > 1 else answer.images
+        state.update_where(gained, images=images, logits=answer.logits[best], losses=lowest)
 
     @torch.inference_mode()  # it makes each of hundreds of small operations a little quicker
     def _screened(self, count: int, given: Tensor | None) -> Trials:

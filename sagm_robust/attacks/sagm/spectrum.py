@@ -17,6 +17,7 @@ from sagm_robust.attacks.state import BatchState
 
 # The centre and width of each bell of power, where 1 is the finest stripe that the cells can hold.
 _BRIGHTNESS, _COLOUR, _STROKES = (0.65, 0.5), (0.1, 0.2), (0.2, 0.25)
+_BLOCK, _LARGE = 8, 64  # from this side up, candidates are screened by the spectra of blocks
 _KNOTS = 5  # bands along each axis
 _BAND_VARIANCE, _SCALE_DRIFT, _SURPRISE_NOISE = 0.5, 0.01, 1.5  # variances of log powers
 
@@ -31,6 +32,10 @@ class CosineBasis:
     def __init__(self, shape: tuple[int, int, int], like: Tensor) -> None:
         self.shape = _, height, width = shape
         self._down, self._across = (_weighted_cosines(side).to(like) for side in (height, width))
+        self._block = torch.kron(cosines(_BLOCK).contiguous(), cosines(_BLOCK).contiguous()).to(
+            like
+        )
+        self._envelope = (_envelope(height)[:, None] * _envelope(width)).to(like)
         down, across = (torch.arange(side).to(like) / side for side in (height, width))
         radial = torch.hypot(down[:, None], across).flatten()
         self.photo = torch.stack([_bell(radial, *_BRIGHTNESS), _bell(radial, *_COLOUR)]).log()
@@ -55,6 +60,26 @@ class CosineBasis:
             return (brightness @ coefficients[:, :, 0].square().mT)[:, 0]
         grey = ((brightness - colour) / channels) @ coefficients.sum(2).square_().mT
         return (grey + colour.repeat(1, 1, channels) @ coefficients.flatten(2).square().mT)[:, 0]
+
+    @property
+    def large(self) -> bool:
+        """Whether `rough_variances` is much quicker than `transform`."""
+        return min(self.shape[1:]) >= _LARGE
+
+    def rough_variances(self, steps: Tensor, powers: Tensor) -> Tensor:
+        """Nearly the `variances` of `steps` under `powers`, which vary slowly with frequency."""
+        channels, height, width = self.shape
+        planes = steps.view(-1, height, width) * self._envelope
+        blocks = planes.unfold(1, _BLOCK, _BLOCK).unfold(2, _BLOCK, _BLOCK).flatten(-2)
+        coefficients = blocks @ self._block.T
+        down, across = (
+            torch.arange(_BLOCK, device=steps.device) * side // _BLOCK for side in (height, width)
+        )
+        coarse = powers[..., (down[:, None] * width + across).flatten()]
+        coefficients = coefficients.view(*steps.shape[:2], channels, -1)
+        return self.variances(
+            coefficients, coarse.repeat(1, 1, coefficients.shape[-1] // _BLOCK**2)
+        )
 
     def response(self, coefficients: Tensor, powers: Tensor) -> tuple[Tensor, Tensor]:
         """The covariance of `powers` times each step of `coefficients`; its variance by band."""
@@ -130,5 +155,9 @@ def _bell(frequencies: Tensor, centre: float, width: float) -> Tensor:
 
 
 def _weighted_cosines(side: int) -> Tensor:
+    return cosines(side) * _envelope(side)
+
+
+def _envelope(side: int) -> Tensor:
     off_centre = (2 * torch.arange(side) + 1) / side - 1
-    return cosines(side) * (-0.5 * off_centre**2).exp()
+    return (-0.5 * off_centre**2).exp()
