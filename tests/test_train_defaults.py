@@ -12,6 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from toys import command
 
+from sagm_robust import load_model
+from sagm_robust.core import shortcut
 from sagm_robust.training import defaults, estimate
 from sagm_robust.training.module import Learner
 
@@ -27,7 +29,7 @@ def _many_photos_and_bfloat16(_in_an_empty_folder, monkeypatch):
     for name in "photos.npz", "own.safetensors":
         shutil.copy(STORED / name, ".")
     monkeypatch.setattr(defaults, "_MANY_IMAGES", 10)
-    monkeypatch.setattr(defaults, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(shortcut, "has_bfloat16", lambda: True)
 
 
 def settings(folder, *keys):
@@ -92,7 +94,7 @@ def test_the_rate_follows_the_size_of_the_weights():
 def test_a_run_keeps_its_arithmetic_on_other_hardware(monkeypatch, capsys):
     assert command(*RUN, "whole") == 0
     interrupt(*RUN, "run")
-    monkeypatch.setattr(defaults, "has_bfloat16", lambda: False)
+    monkeypatch.setattr(shortcut, "has_bfloat16", lambda: False)
     assert command(*RUN, "run", "--precision", "32-true") == 2
     assert "differs in precision" in capsys.readouterr().err
     assert command(*RUN, "run") == 0
@@ -118,3 +120,16 @@ def test_the_time_is_foretold_from_the_first_batches(monkeypatch, capsys):
     said = capsys.readouterr().out
     assert "on 14 images" in said  # 35 batches, of which six are past, and five short validations
     assert said.index("This will take about 30 minutes.") < said.index("Epoch 1/5")
+
+
+def test_lenet5_is_hardened_on_digits_behind_fixed_thresholds(brief_validation):
+    assert command("train", "--adv", "--epochs", 1, "--out", "run") == 0
+    model = load_model("run")
+    first, seen = model.network[0], []
+    first.register_forward_hook(lambda _, __, output: seen.append(output.relu()))
+    digit = torch.rand(1, 1, 28, 28).round()
+    for images in digit, (digit + 0.3 * torch.randn_like(digit).sign()).clamp(0, 1):
+        model(images)
+    clean, attacked = (output[:, ::2] - output[:, 1::2] for output in seen)
+    assert clean.std() > 0.1
+    torch.testing.assert_close(attacked, clean)

@@ -61,7 +61,7 @@ def train(
     queries: Annotated[int | None, _hardening("Each --attack's budget per sample.")] = None,
     steps: Annotated[
         int | None,
-        _hardening("Gradient steps per sample and epoch.", show_default="1 or 2, by the data"),
+        _hardening("Gradient steps per sample and epoch.", show_default="1 to 4, by the data"),
     ] = None,
     overshoot: Annotated[
         float | None,

@@ -42,7 +42,7 @@ def built_in(recipe: Recipe, spec: Spec, source: Classifier | None, train: Image
         train: The training set.
     """
     name = _architecture(recipe, source)
-    if recipe.certify and not (recipe.model or source) and _black_and_white(train):
+    if recipe.certify and not (recipe.model or source) and black_and_white(train):
         name = "threshold-cnn"
     scaling = THRESHOLD if name == "threshold-cnn" else _normalisation(recipe, source, train)
     model = build(name, spec, *scaling)
@@ -72,8 +72,8 @@ def _normalisation(
     return mean.tolist(), std.clamp_min(0.01).tolist()
 
 
-def _black_and_white(train: ImageSet) -> bool:
-    """Whether most pixels are nearly black or nearly white, and there are some of each."""
+def black_and_white(train: ImageSet) -> bool:
+    """Whether most pixels of `train` are nearly black or white, with some of each."""
     pixels = _some(train)
     black, white = (float(part.float().mean()) for part in (pixels < 0.1, pixels > 0.9))
     return black + white > 0.85 and min(black, white) > 0.02

@@ -45,6 +45,9 @@ class AdversarialCallback(Callback):
         overshoot: The radius to train at, over the one that is measured.
         restart_noise: The random noise on each perturbation that the default attack resumes, as a
             share of the radius.
+        grey_starts: The share of its runs that start from the point nearest to mid-grey instead,
+            under an L∞ radius of 0.1 or more. A network that ignores nearly black or white pixels
+            has gradients for them there.
         limit: How many validation or test images are attacked.
         queries: SAGM's budget for each of those that it attacks.
         keys: Where a batch keeps its images and labels, if that cannot be told.
@@ -66,6 +69,7 @@ class AdversarialCallback(Callback):
         attack_loss: str = "labels",
         overshoot: float = 1.0,
         restart_noise: float = 0.0,
+        grey_starts: float = 0.0,
         limit: int = 256,
         queries: int = 50,
         keys: Keys | None = None,
@@ -81,7 +85,7 @@ class AdversarialCallback(Callback):
         self.hardeners = [
             Hardener(
                 each, attacks, share, steps, seed + place, attack_loss, overshoot, restart_noise,
-                certify,
+                grey_starts, certify,
             )
             for place, each in enumerate(threats)
         ]  # fmt: skip

@@ -1,6 +1,5 @@
 """Fills in what a recipe leaves open, to suit the network, the data and the threats."""
 
-import math
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -8,11 +7,12 @@ import torch
 from torch import nn
 
 from sagm_robust.core.ball import Threat
+from sagm_robust.core.shortcut import suits_bfloat16
 from sagm_robust.core.threat import ThreatModel
 from sagm_robust.data.imageset import ImageSet
 from sagm_robust.evaluation.threats import parse_threats
 from sagm_robust.everyday.threat import Corruptions
-from sagm_robust.training.arithmetic import FULL, MIXED, has_bfloat16, tolerates
+from sagm_robust.training.arithmetic import FULL, MIXED, tolerates
 from sagm_robust.training.recipe import Recipe
 from sagm_robust.training.start import Start
 
@@ -21,7 +21,6 @@ _ADAMW_RATE = 1e-3  # its own default. Transformers, known by their LayerNorm, g
 # networks, by how they were trained.
 _MUON_SHARE = 0.07
 _MANY_IMAGES = 10_000
-_SMALLEST_CHANGE = 2 / 255  # rounding a pixel to bfloat16 changes it by up to a quarter of this
 _PROBE_IMAGES = 4
 
 
@@ -92,11 +91,16 @@ def _choice(recipe: Recipe, start: Start) -> _Choice:
             return choice
         # The features that it has mostly serve. This row was not tuned.
         lr = choice.lr / 2 if choice.optimiser == "muon" else choice.lr
-        return replace(choice, lr=lr, samples=200_000, epochs=(4, 40), batches=(16, 128))
-    if not start.train.natural:
-        samples = choice.samples if start.trained else 1_500_000
-        return replace(choice, samples=samples, overshoot=1.15, restart_noise=0.5)
+        samples = 500_000 if recipe.edition >= 4 else 200_000
+        return replace(choice, lr=lr, samples=samples, epochs=(4, 40), batches=(16, 128))
     brief = recipe.epochs in (1, 2)  # then more updates help more than a stronger attack
+    if not start.train.natural:
+        choice = replace(choice, overshoot=1.15, restart_noise=0.5)
+        if start.trained:
+            return choice
+        if recipe.edition < 4:
+            return replace(choice, samples=1_500_000)
+        return replace(choice, samples=800_000, steps=2 if brief else 4)
     if many and (brief or not start.trained):
         return replace(choice, samples=480_000, steps=1, objective="gce")
     return replace(choice, steps=1) if start.trained and not many else choice
@@ -124,14 +128,9 @@ def _quickened(recipe: Recipe, start: Start) -> Recipe:
     images, layout = start.train.images(slice(_PROBE_IMAGES)), recipe.channels_last
     if layout is None:
         layout = tolerates(start.model, images, layout=True, bfloat16=False)
-    fine = any(
-        threat.eps < _SMALLEST_CHANGE * (math.sqrt(images[0].numel()) if threat.norm == "l2" else 1)
-        for threat in threats_of(recipe, start.train)
-        if isinstance(threat, Threat)
-    )
-    # MobileNetV3 and EfficientNet are slower in bfloat16, for their depthwise convolutions.
-    grouped = any(isinstance(each, nn.Conv2d) and each.groups > 1 for each in start.model.modules())
-    wanted = not recipe.precision and has_bfloat16() and not fine and not grouped
+    balls = [threat for threat in threats_of(recipe, start.train) if isinstance(threat, Threat)]
+    coarse = all(ball.outlasts_bfloat16(start.train.shape) for ball in balls)
+    wanted = not recipe.precision and coarse and suits_bfloat16(start.model)
     mixed = wanted and tolerates(start.model, images, layout=layout, bfloat16=True)
     precision = MIXED if mixed else recipe.precision
     return replace(recipe, channels_last=layout, precision=precision)

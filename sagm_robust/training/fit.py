@@ -28,9 +28,11 @@ from sagm_robust.training.objectives import OBJECTIVES
 from sagm_robust.training.progress import Progress, introduce
 from sagm_robust.training.recipe import Recipe
 from sagm_robust.training.start import starting_point
+from sagm_robust.training.thresholds import fix_thresholds
 
 _SAMPLES_PER_VALIDATION = 20_000
 _TRAINING_QUERIES = 20
+_GREY_STARTS = 0.5  # on drawings; it gained a point on MNIST's validation images
 _JUDGED = 256  # validation images that are attacked
 
 
@@ -92,6 +94,7 @@ def fit(
     complete = partial(completed, start=start, device=trainer.strategy.root_device)
     with claimed(trainer, out, name, recipe, complete, inputs) as (folder, recipe):
         _follow(trainer, recipe, train)
+        fix_thresholds(start, recipe)
         trainer.loggers, checkpoint = make_loggers(loggers, folder), folder / CHECKPOINT
         resumed = checkpoint if checkpoint.exists() else None
         if trainer.is_global_zero:
@@ -117,6 +120,7 @@ def _callback(recipe: Recipe, train: ImageSet) -> AdversarialCallback:
         attacks=[make_attack(name, queries=queries, steps=10) for name in recipe.attacks],
         seed=recipe.seed, share=recipe.share, steps=recipe.steps or 2,
         overshoot=recipe.overshoot or 1, restart_noise=recipe.restart_noise or 0,
+        grey_starts=_GREY_STARTS if recipe.restart_noise and recipe.edition >= 4 else 0,
         attack_loss="kl" if recipe.objective == "trades" else "labels",
         limit=_JUDGED if recipe.hardens else _JUDGED // 2,
     )  # fmt: skip

@@ -29,6 +29,7 @@ from sagm_robust.training.trainer import ramp_length
 from sagm_robust.training.warp import Warp
 
 _FIRST_STEPS, _COLD_STEPS = 3, 5  # with nothing cached: in the first epoch, and in later ones
+_WIDE = 0.1
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class Hardener:
             the KL divergence from the answer to the clean image, as in TRADES.
         overshoot: The radius to train at, over the threat's.
         restart_noise: The random noise on a resumed perturbation, as a share of the radius.
+        grey_starts: The share of attacks that start nearest to mid-grey, in a wide L∞ ball.
         certify: Leave the images as they are, for `bound_loss`.
     """
 
@@ -60,6 +62,7 @@ class Hardener:
     loss: str = "labels"
     overshoot: float = 1.0
     restart_noise: float = 0.0
+    grey_starts: float = 0.0
     certify: bool = False
     batches: int = field(default=0, init=False)
     reach: float = field(default=1.0, init=False)
@@ -161,13 +164,17 @@ class Hardener:
         keys, steps = fingerprints(warp.originals.float() if warp else clean), self.steps
         stored, known = self.cache.recall(keys, clean)
         delta = threat.eps * unit(warp.apply(stored) if warp else stored, threat.norm)
-        if self.restart_noise or not known.all():
+        wide = threat.norm == "linf" and self.threat.radius >= _WIDE
+        if self.restart_noise or (self.grey_starts and wide) or not known.all():
             rows = torch.arange(len(clean), device=clean.device)
             noise = SampleRNG(rows.new_tensor(keys), seed).uniform(rows, *clean.shape[1:])
             start = threat.random_start(noise)
-            delta = delta.add_(start, alpha=self.restart_noise).where(
-                per_image(known, delta), start
-            )
+            delta = delta.add_(start, alpha=self.restart_noise) if known.any() else start
+            if known.any() and not known.all():
+                delta = delta.where(per_image(known.to(clean.device), delta), start)
+            if self.grey_starts and wide:
+                grey = per_image(noise.flatten(1)[:, 0] < self.grey_starts, delta)
+                delta = (0.5 - clean).where(grey, delta)
         if known.sum() < len(clean) / 2:
             cold = _COLD_STEPS if epoch else min(_FIRST_STEPS, 2 * steps - 1)
             steps = max(steps, round(cold * self.reach))
