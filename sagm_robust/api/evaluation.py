@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import nn
 
 from sagm_robust.api.origins import describe_data, describe_model
 from sagm_robust.attacks import make_attack
 from sagm_robust.core.attack import Attack
 from sagm_robust.core.ball import Threat
+from sagm_robust.core.errors import InputError
 from sagm_robust.core.eval_mode import eval_mode
 from sagm_robust.core.scorer import Model
 from sagm_robust.core.spec import Spec
@@ -20,9 +21,10 @@ from sagm_robust.core.threat import ThreatModel
 from sagm_robust.data import is_reference, load_data
 from sagm_robust.data.imageset import ImageSet
 from sagm_robust.evaluation import runner
+from sagm_robust.evaluation.batch import DEFAULT_ATTACKS
 from sagm_robust.evaluation.distributed import DistributedContext, is_leader
 from sagm_robust.evaluation.manifest import DataOrigin, ModelInfo
-from sagm_robust.evaluation.plan import DEFAULT_ATTACKS, Plan
+from sagm_robust.evaluation.plan import Plan
 from sagm_robust.evaluation.store import SUMMARY, Run
 from sagm_robust.models.loading import load_model
 from sagm_robust.models.source import ModelSource
@@ -96,8 +98,6 @@ def evaluate(
     source, named = None, isinstance(data, str | Path | None)
     if isinstance(model, str | Path):
         source = ModelSource(str(model), mean=mean, std=std, output=output)
-    elif accelerator == "auto" and not isinstance(model, nn.Module):
-        accelerator = "cpu"  # a function's weights cannot be moved
     name = name or (source.model if source else getattr(model, "__name__", type(model).__name__))
     python_data = not named or is_reference(data)
     ready, spec = _prepared(source or cast(Model, model), mean, std, output, python_data)
@@ -124,7 +124,7 @@ def evaluate(
         if named or dataset
         else DataOrigin(),
         out=Path(out) if out else None,
-        context=DistributedContext.launch(accelerator, devices, nodes),
+        context=DistributedContext.launch(accelerator, devices, nodes, ready, data),
         quiet=quiet,
     )
 
@@ -149,11 +149,17 @@ def evaluate_and_write(
     if speaks:
         terminal.say(data.notice, "yellow")
     with terminal.progress_display(visible=speaks) as progress:
-        run = runner.run(
-            model, data, plan, about=about, origin=origin, command=command, out=out,
-            context=context, publish=_publish, progress=progress,
+        start = partial(
+            runner.run, model, data, plan, about=about, origin=origin, command=command, out=out,
+            publish=_publish, progress=progress,
             notify=lambda text: terminal.say(text if speaks else None, "yellow", stderr=True),
         )  # fmt: skip
+        try:
+            run = start(context=context)
+        except InputError as error:  # at the first look, before anything is written
+            if not (other := context.elsewhere(error)):
+                raise
+            run = start(context=other)
     if speaks:
         terminal.show_run(run)
     return run

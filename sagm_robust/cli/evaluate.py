@@ -32,24 +32,11 @@ def evaluate(
         ),
     ],
     dataset: options.Dataset = None,
-    data_dir: options.DataDir = options.DATA_DIR,
-    download: options.Download = False,
-    norm: Annotated[
-        str | None,
-        Option(help="How a change is measured: linf or l2.", show_default="linf; l2 with --smooth"),
-    ] = None,
     eps: options.Radii = None,
     threat: options.Threats = None,
-    skip_everyday: Annotated[
-        bool, Option("--skip-everyday", help="Leave out the quick pass over blur, JPEG and so on.")
-    ] = False,
     limit: Annotated[
         int | None, Option(help="How many images.", show_default="100 to 500, by their size")
     ] = None,
-    seed: options.Seed = 0,
-    save_images: Annotated[
-        bool, Option("--save-images", help="Save adversarial examples as PNG.")
-    ] = False,
     fail_under: Annotated[
         str | None,
         Option(
@@ -57,10 +44,23 @@ def evaluate(
             metavar="SHARE",
         ),
     ] = None,
-    access: Annotated[
-        str, Option(help="What the attacker sees: labels, top-scores, scores or gradients.")
-    ] = "gradients",
     out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/...")] = None,
+    save_images: Annotated[
+        bool, Option("--save-images", help="Save adversarial examples as PNG.")
+    ] = False,
+    download: options.Download = False,
+    data_dir: options.DataDir = options.DATA_DIR,
+    seed: options.Seed = 0,
+    norm: Annotated[
+        str | None,
+        _attack("How a change is measured: linf or l2.", show_default="linf; l2 with --smooth"),
+    ] = None,
+    access: Annotated[
+        str, _attack("What the attacker sees: labels, top-scores, scores or gradients.")
+    ] = "gradients",
+    skip_everyday: Annotated[
+        bool, _attack("Leave out the quick pass over blur, JPEG and so on.", "--skip-everyday")
+    ] = False,
     attack: Annotated[
         list[str] | None, _attack("Such as pgd; repeatable.", show_default="audit and sagm")
     ] = None,
@@ -167,7 +167,7 @@ def evaluate(
             about=describe_model(network, name, network.spec, source),
             origin=describe_data(data, network.spec, dataset, data_dir, pixel_max),
             out=out,
-            context=DistributedContext.launch(accelerator, devices, nodes),
+            context=DistributedContext.launch(accelerator, devices, nodes, network),
             command=command_line(context),
         )
     if floor is not None and is_leader():
@@ -178,7 +178,7 @@ def evaluate(
 
 def _attacks(names: list[str] | None, **settings: Any) -> dict[str, "Attack"]:
     from sagm_robust.attacks import ATTACKS, make_attack
-    from sagm_robust.evaluation.plan import DEFAULT_ATTACKS
+    from sagm_robust.evaluation.batch import DEFAULT_ATTACKS
 
     chosen = names or DEFAULT_ATTACKS
     for name in chosen:

@@ -49,9 +49,11 @@ Threats = Annotated[
     ),
 ]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
-Accelerator = Annotated[str, Option(help="Lightning's accelerator: auto, cpu, gpu, ...")]
-Devices = Annotated[str, Option(help="How many devices, or which: 2, 0,1 or auto.")]
-Nodes = Annotated[int, Option(help="How many machines take part.")]
+
+_hardware = panel("Hardware")
+Accelerator = Annotated[str, _hardware("Lightning's accelerator: auto, cpu, gpu, ...")]
+Devices = Annotated[str, _hardware("How many devices, or which: 2, 0,1 or auto.")]
+Nodes = Annotated[int, _hardware("How many machines take part.")]
 
 _own, _data = panel("Your own model"), panel("Your own data")
 Weights = Annotated[Path | None, _own("Weights for a file.py:function model.")]

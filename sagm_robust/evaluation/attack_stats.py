@@ -38,15 +38,19 @@ class AttackStats(BaseModel, frozen=True):
     ssim: float | None
 
     @classmethod
-    def of(cls, attempts: Attempts, correct: np.ndarray, **more: Any) -> Self:
+    def of(
+        cls, attempts: Attempts, correct: np.ndarray, unspent: np.ndarray | int = 0, **more: Any
+    ) -> Self:
         """Sum up one attack.
 
         Args:
             attempts: Its rows.
             correct: For each, whether the model gets the clean image right.
+            unspent: For each, the queries that it was spared. They count in the mean and median.
             more: The further fields of a subclass.
         """
         tried, won = attempts[correct], attempts[correct & attempts.success]
+        charged = (attempts.queries + unspent)[correct]
         half, firsts = (len(tried) + 1) // 2, np.sort(won.found_at)
         return cls(
             attacked=len(tried),
@@ -54,8 +58,8 @@ class AttackStats(BaseModel, frozen=True):
             success_rate=mean(tried.success),
             paper_success_rate=mean(attempts.success),
             total_queries=int(attempts.queries.sum()),
-            mean_queries=mean(tried.queries),
-            median_queries=median(tried.queries),
+            mean_queries=mean(charged),
+            median_queries=median(charged),
             queries_to_break_half=firsts[half - 1] if 0 < half <= len(won) else None,
             mean_gradients=mean(tried.gradients),
             **{key: mean(getattr(won, key)) for key in ("l0", "l1", "l2", "linf", "ssim")},

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sagm_robust.attacks.sagm import SAGM
 from sagm_robust.core.access import Access
-from sagm_robust.core.attack import Attack
+from sagm_robust.core.attack import Attack, Strength
 from sagm_robust.core.goal import Target
 from sagm_robust.core.norms import ORDERS, norm_of
 from sagm_robust.core.result import Result, Symptom
@@ -23,6 +24,8 @@ from sagm_robust.everyday.threat import Corruptions
 
 SWEEP = "sweep"
 """The method under a threat of everyday changes. It tries them all, so no attack could add any."""
+DEFAULT_ATTACKS = ("audit", "sagm")
+_NEAR = 0.1  # of the clean margin; checked on validation images, with hardened networks
 
 
 class AttackOptions(TypedDict, total=False):
@@ -96,6 +99,9 @@ def run_attacks(
             for name, attack in attacks.items():
                 run = partial(attack, scorer, **options)
                 skip = None if attack.minimises else (proved or {}).get(index)
+                if name == DEFAULT_ATTACKS[1] and spares(attacks):
+                    far = _far_from_breaking(results[index, DEFAULT_ATTACKS[0]])
+                    skip = far if skip is None else skip | far
                 results[index, name] = _skipping(run, images, labels, threat, skip)
     random = int(Symptom.RANDOM_ANSWERS)
     trusted = {key: r for key, r in results.items() if (r.symptoms & random).any()}
@@ -104,6 +110,19 @@ def run_attacks(
     clean = next(iter(trusted.values())).clean_predictions
     held = torch.stack([clean, *(result.predictions for result in trusted.values())]) == labels
     return BatchResults(results, trusted, clean, held[0], held.all(0), sweeps)
+
+
+def spares(attacks: Mapping[str, Attack]) -> bool:
+    """Whether `attacks` are the usual pair, whose SAGM skips images that are far from breaking."""
+    if tuple(attacks) != DEFAULT_ATTACKS:
+        return False
+    audit, sagm = attacks.values()
+    return audit.strength == Strength.ADAPTIVE and audit.queries is None and sagm == SAGM()
+
+
+def _far_from_breaking(audit: Result) -> Tensor:
+    """Images that the audit, with its own SAGM, left with a wide margin and with no symptom."""
+    return ~audit.success & (audit.symptoms == 0) & (audit.margins > _NEAR * audit.clean_margins)
 
 
 def _skipping(

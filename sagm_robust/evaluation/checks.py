@@ -6,7 +6,7 @@ import numpy as np
 
 from sagm_robust.core.access import Access
 from sagm_robust.core.attack import Strength
-from sagm_robust.evaluation.batch import SWEEP
+from sagm_robust.evaluation.batch import DEFAULT_ATTACKS, SWEEP, spares
 from sagm_robust.evaluation.manifest import Check, Manifest
 from sagm_robust.evaluation.plan import Plan
 from sagm_robust.evaluation.symptoms import symptom_checks
@@ -51,7 +51,23 @@ def checks(manifest: Manifest, plan: Plan, rows: Rows) -> list[Check]:
         text = "Interval bounds proved them first, so each counts as one query of each attack."
         title = "The attacks skipped proved images"
         found.append(Check(key="skipped", title=title, text=text, weakens=False, images=skipped))
+    if count := int(np.any([spared(plan, rows, index) for index in range(len(held))], 0).sum()):
+        text = (
+            "The audit, which has queries of its own, left them far from breaking. Each counts as "
+            "a failure of SAGM at its whole budget. --attack sagm tries them all."
+        )
+        title = "SAGM skipped images that the audit could not break"
+        found.append(Check(key="spared", title=title, text=text, weakens=False, images=count))
     return sorted(found, key=lambda check: not check.weakens)
+
+
+def spared(plan: Plan, rows: Rows, threat: int) -> np.ndarray:
+    """Which images of `rows` the SAGM of `plan` skipped under one `threat`, after the audit."""
+    own = plan.threats[threat]
+    if not (spares(plan.attacks) and own in plan.searched and own.radius):
+        return np.zeros_like(rows.images.correct)
+    untried = rows.attempts.of(threat, DEFAULT_ATTACKS[1]).queries == 1
+    return untried & rows.robust(threat) & ~rows.under(threat).proved
 
 
 def _overtaken(plan: Plan, rows: Rows, survivors: bool) -> Iterator[Check]:

@@ -46,7 +46,7 @@ def thumbnails(
 def small_copies(images: Tensor, mode: str = "area") -> np.ndarray:
     """`images` as 8-bit thumbnails, made smaller by that `mode` of interpolation."""
     channels, size = _small_shape(images)
-    return _bytes(F.interpolate(images[:, :channels], size, mode=mode))
+    return _bytes(F.interpolate(images[:, :channels].cpu(), size, mode=mode))  # a Mac's GPU cannot
 
 
 def save_png(image: Tensor, path: Path) -> None:

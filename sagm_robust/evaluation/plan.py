@@ -20,7 +20,6 @@ from sagm_robust.evaluation.digests import described
 from sagm_robust.evaluation.manifest import AttackSetting, Probe, RunSettings, ThreatSetting
 from sagm_robust.everyday.threat import Corruptions
 
-DEFAULT_ATTACKS = ("audit", "sagm")
 MOST_THREATS = 32
 _RULES = ("random", "least-likely")
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from sagm_robust.evaluation.batch import SWEEP
+from sagm_robust.attacks.sagm import SAGM
+from sagm_robust.evaluation.batch import DEFAULT_ATTACKS, SWEEP
 from sagm_robust.evaluation.certified import CURVE_POINTS, Certified, proved_curve, smoothing
-from sagm_robust.evaluation.checks import checks
+from sagm_robust.evaluation.checks import checks, spared
 from sagm_robust.evaluation.chunk import SHRINK
 from sagm_robust.evaluation.manifest import Manifest
 from sagm_robust.evaluation.plan import Plan
@@ -58,8 +59,14 @@ def _threat(
     manifest: Manifest, plan: Plan, rows: Rows, index: int, weights: np.ndarray
 ) -> ThreatReport:
     robust, threat = share(rows.robust(index), weights), manifest.threats[index]
+    unspent = {DEFAULT_ATTACKS[1]: spared(plan, rows, index) * (SAGM().queries - 1)}
     attacks = {
-        name: AttackReport.of(rows.attempts.of(index, name), rows.images.correct, **dict(setting))
+        name: AttackReport.of(
+            rows.attempts.of(index, name),
+            rows.images.correct,
+            unspent.get(name, 0),
+            **dict(setting),
+        )
         for name, setting in manifest.attacks.items()
         if (name == SWEEP) == threat.exhaustive
     }

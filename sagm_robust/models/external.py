@@ -71,7 +71,7 @@ class External(nn.Module, ABC):
 
     def _answers(self, images: Tensor) -> dict[str, Tensor | list]:
         with torch._C.DisableTorchFunction():  # the audit's tracing has nothing to find here
-            arrays = self._fetch(self.signature.typed(self.signature.arranged(images.detach())))
+            arrays = self._fetch(self._sent(images), images.device)
             if not self._widths:
                 self._widths = self._kept({name: np.size(v[0]) for name, v in arrays.items()})
                 self.outputs = [each for each in self.outputs if each.name in self._widths]
@@ -85,12 +85,16 @@ class External(nn.Module, ABC):
                 if (value := arrays[name]).dtype.kind in "UO":
                     answers[name] = (value.ravel() if width == 1 else value).tolist()
                 else:
-                    answers[name] = torch.tensor(value, device=images.device)
+                    answers[name] = _tensor(value, images.device)
         return answers
 
+    def _sent(self, images: Tensor) -> Tensor:
+        """On the CPU first, since a Mac's GPU has no float64."""
+        return self.signature.typed(self.signature.arranged(images.detach().cpu()))
+
     @abstractmethod
-    def _fetch(self, images: Tensor) -> Arrays:
-        """The outputs for `images`, which are in the model's layout and type, a row for each."""
+    def _fetch(self, images: Tensor, device: torch.device) -> Arrays:
+        """A row of outputs for each of `images`, in the model's layout and type, from `device`."""
 
     def _kept(self, widths: dict[str, int]) -> dict[str, int]:
         """Of the first answer's outputs, those to pass on from now on."""
@@ -102,9 +106,14 @@ class External(nn.Module, ABC):
         return named if alone else widths
 
     def _each_call(self, run: Callable[[np.ndarray], Arrays], images: Tensor) -> Arrays:
-        answers = [run(call) for call in self.signature.calls(images.cpu()).numpy()]
+        answers = [run(call) for call in self.signature.calls(images).numpy()]
         arrays = joined(answers, np.stack)
         return {name: self.signature.rows(value, len(images)) for name, value in arrays.items()}
+
+
+def _tensor(value: np.ndarray, device: torch.device) -> Tensor:
+    narrow = value.dtype == np.float64 and device.type not in ("cpu", "cuda")
+    return torch.tensor(value, dtype=torch.float32 if narrow else None).to(device)
 
 
 def joined(answers: Sequence[Mapping[str, np.ndarray]], join: Callable) -> Arrays:

@@ -68,7 +68,7 @@ class Served(External):
         self._flat = None if inputs[0] is _UNDECLARED else False
         self._batch = _BatchLimit()
 
-    def _fetch(self, images: Tensor) -> Arrays:
+    def _fetch(self, images: Tensor, device: torch.device) -> Arrays:
         if self.signature.batch:
             return self._each_call(self._insisting, images)
         left, answers = images.cpu().numpy(), []

@@ -96,8 +96,8 @@ class Onnx(External):
             except Exception as error:  # a converter may fail in any way
                 self.conversion_failure = reason(error)
 
-    def _fetch(self, images: Tensor) -> Arrays:
-        if (gpu := _gpu(images.device)) not in self._sessions:
+    def _fetch(self, images: Tensor, device: torch.device) -> Arrays:
+        if (gpu := _gpu(device)) not in self._sessions:
             self._sessions[gpu] = _session(self._path, gpu)
         session, names = self._sessions[gpu], [output.name for output in self.outputs]
 
