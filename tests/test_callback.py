@@ -182,3 +182,9 @@ def test_two_processes_count_each_sample_once():
     assert ranks[0] == ranks[1]
     assert ranks[0]["val/images"] == 33
     assert ranks[0]["val/clean_accuracy"] == pytest.approx(ranks[0]["accuracy"])
+
+
+def test_hardening_that_leaves_nothing_robust_says_so(caplog):
+    callback = AdversarialCallback(Threat("linf", 0.5), harden=True, limit=8, queries=2)
+    trainer(callback).fit(Digits(), loader(), loader("test", 8))
+    assert "No validation image was robust" in caplog.text

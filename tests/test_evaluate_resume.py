@@ -11,6 +11,7 @@ import torch
 from toys import QUICK, assert_same_rows, command, toy
 
 from sagm_robust import InputError, Square, Threat
+from sagm_robust.evaluation.plan import Plan
 from sagm_robust.evaluation.store import Run
 
 TOY = toy()
@@ -109,8 +110,10 @@ def build():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_one_process_equals_a_killed_run_resumed_on_two(tmp_path):
-    (tmp_path / "killer.py").write_text(KILLER)
+def test_one_process_equals_a_killed_run_resumed_on_two(tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "chunk", Plan.chunk)  # the model's file changes it, in each process
+    small = "from sagm_robust.evaluation.plan import Plan\nPlan.chunk = lambda *_: 100\n"
+    (tmp_path / "killer.py").write_text(small + KILLER)
     flags = ["evaluate", *toy(400).flags(tmp_path, f"{tmp_path}/killer.py:build")]
     flags += ["--queries", 12, "--save-images", "--certify", "--accelerator", "cpu", "--out"]
     assert command(*flags, tmp_path / "one") == 0

@@ -153,6 +153,7 @@ class Oracle(BestPoints, Generic[T, R]):
         *,
         beyond: bool = False,
         by_pixels: bool = False,
+        keys: Tensor | None = None,
     ) -> tuple[Answer, Tensor]:
         """Query the model, and differentiate a loss by the parameters.
 
@@ -162,6 +163,7 @@ class Oracle(BestPoints, Generic[T, R]):
             loss: With K columns, it gives gradients of shape (rows, K, ...) from one forward pass.
             beyond: Let requests go past the radius. Those that do are answered, but never kept.
             by_pixels: Differentiate by every pixel of the rendered images instead, masked or not.
+            keys: What `loss` is given in place of `rows`, where a row repeats with another loss.
 
         Raises:
             NoGradientsError: The gradients are withheld, or their source has none.
@@ -171,8 +173,8 @@ class Oracle(BestPoints, Generic[T, R]):
             raise NoGradientsError(f"Gradients are withheld: access is held to {self.limit}.")
         before, parameters = self.queries, self._admit(parameters, rows, beyond)
 
-        def fitted_loss(logits: Tensor, some: Tensor) -> Tensor:
-            return loss(self._fitted(logits, some), some)
+        def fitted_loss(logits: Tensor, part: slice) -> Tensor:
+            return loss(self._fitted(logits, rows[part]), (rows if keys is None else keys)[part])
 
         def one_pass() -> Pass:
             return self._passes.backward(self.region, parameters, rows, fitted_loss, by_pixels)
@@ -217,10 +219,15 @@ class Oracle(BestPoints, Generic[T, R]):
         self._rescore(self.best)
 
     @property
+    def unlimited(self) -> bool:
+        """Whether there is no budget."""
+        return self.budget == _UNLIMITED
+
+    @property
     def takes_shortcuts(self) -> bool:
         """Whether the model gives plain, steady scores on a CPU, and no budget limits checks."""
         plain = self._passes.source is None and not self.scorer.symptoms and self.eot_samples == 1
-        free = self.budget == _UNLIMITED and self.limit == Access.GRADIENTS
+        free = self.unlimited and self.limit == Access.GRADIENTS
         return plain and free and self.clean.is_cpu and not torch.is_autocast_enabled("cpu")
 
     @contextmanager
@@ -275,7 +282,7 @@ class Oracle(BestPoints, Generic[T, R]):
         self.queries = queries
 
     def _check_budget(self, queries: Tensor) -> None:
-        if self.budget < _UNLIMITED and queries.max() > self.budget:
+        if not self.unlimited and queries.max() > self.budget:
             raise RuntimeError("The attack asked past its budget: filter rows with `unfinished`.")
 
     def _admit(self, parameters: Tensor, rows: Tensor, beyond: bool = False) -> Tensor:

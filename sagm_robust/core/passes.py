@@ -70,10 +70,16 @@ class Passes:
         return Pass(joined(steered), joined(deployed))
 
     def backward(
-        self, region: Region, points: Tensor, rows: Tensor, loss: Loss, by_pixels: bool = False
+        self,
+        region: Region,
+        points: Tensor,
+        rows: Tensor,
+        loss: Callable[[Tensor, slice], Tensor],
+        by_pixels: bool = False,
     ) -> Pass:
         """The answers to the `points` of those `rows` of `region`, and the gradient of `loss`.
 
+        `loss` is given the places of its logits in the request.
         With `by_pixels` it is taken by the rendered images, and otherwise by the points.
         """
         source = self.source or self._runner.differentiable
@@ -86,7 +92,7 @@ class Passes:
                 try:
                     images = chunk if by_pixels else region.render(chunk, owners)
                     logits, answer = source(images)
-                    losses = loss(logits, owners)
+                    losses = loss(logits, part)
                     columns = losses.sum(0).reshape(-1)
                     parts = [
                         torch.autograd.grad(column, chunk, retain_graph=len(columns) > 1)[0]

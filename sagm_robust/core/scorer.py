@@ -73,8 +73,9 @@ class Scorer:
         self.gradients = True
         """False once the model has been asked for gradients, and gave none."""
         self._settled = _Settled()
-        weights = model.parameters() if isinstance(model, nn.Module) else ()
-        self._weight = next((weight for weight in weights if weight.is_floating_point()), None)
+        layers = model.modules() if isinstance(model, nn.Module) else ()
+        # Not the weight itself, which a move to another device may replace.
+        self._first = next((layer for layer in layers if _weight_of(layer) is not None), None)
 
     @property
     def output(self) -> str:
@@ -167,7 +168,8 @@ class Scorer:
 
     def _replies(self, images: Tensor) -> dict[str, Reply]:
         # Always a copy: a model may normalise its input in place.
-        sent = images.to(images if self._weight is None else self._weight, copy=True)
+        weight = None if self._first is None else _weight_of(self._first)
+        sent = images.to(images if weight is None else weight, copy=True)
         try:
             output = self.model(sent)
         except ValueError as error:
@@ -209,6 +211,11 @@ class Scorer:
         with torch.no_grad():
             scores = self._chosen(self._replies(torch.cat([wild, -wild]))).scores
         return scores is not None and not ((scores < 0) | (scores > 1)).any()
+
+
+def _weight_of(layer: nn.Module) -> Tensor | None:
+    own = layer.parameters(recurse=False)
+    return next((each for each in own if each.is_floating_point()), None)
 
 
 def widened(logits: Tensor, width: int) -> Tensor:

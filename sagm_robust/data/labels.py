@@ -92,7 +92,8 @@ def match(names: Iterable[str], spec: Spec, source: str, *, numbers: bool = True
         if not candidates:
             raise InputError(
                 f"The class {name!r} in {source} is none of the model's ({_some(spec.classes)}): "
-                "rename it, or give data that belongs to this model."
+                "rename it, give data that belongs to this model, or fit the model to these "
+                "classes with `sagm-robust train`."
             )
         if len(candidates) > 1:
             raise InputError(
@@ -171,4 +172,5 @@ def _number(name: str) -> int | None:
 
 
 def _some(classes: Sequence[str]) -> str:
-    return ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
+    shown = (name.partition(",")[0] for name in classes[:10])  # ImageNet's list their synonyms
+    return ", ".join(shown) + (", ..." if len(classes) > 10 else "")

@@ -12,6 +12,7 @@ from torch import Tensor
 from sagm_robust.attacks.sagm import SAGM
 from sagm_robust.core.access import Access
 from sagm_robust.core.attack import Attack, Strength
+from sagm_robust.core.ball import Threat
 from sagm_robust.core.goal import Target
 from sagm_robust.core.norms import ORDERS, norm_of
 from sagm_robust.core.result import Result, Symptom
@@ -99,7 +100,7 @@ def run_attacks(
             for name, attack in attacks.items():
                 run = partial(attack, scorer, **options)
                 skip = None if attack.minimises else (proved or {}).get(index)
-                if name == DEFAULT_ATTACKS[1] and spares(attacks):
+                if name == DEFAULT_ATTACKS[1] and spares(attacks, threat):
                     far = _far_from_breaking(results[index, DEFAULT_ATTACKS[0]])
                     skip = far if skip is None else skip | far
                 results[index, name] = _skipping(run, images, labels, threat, skip)
@@ -112,9 +113,9 @@ def run_attacks(
     return BatchResults(results, trusted, clean, held[0], held.all(0), sweeps)
 
 
-def spares(attacks: Mapping[str, Attack]) -> bool:
-    """Whether `attacks` are the usual pair, whose SAGM skips images that are far from breaking."""
-    if tuple(attacks) != DEFAULT_ATTACKS:
+def spares(attacks: Mapping[str, Attack], threat: ThreatModel) -> bool:
+    """Whether `attacks` are the usual pair and `threat` a ball, so that SAGM skips some images."""
+    if tuple(attacks) != DEFAULT_ATTACKS or not isinstance(threat, Threat):
         return False
     audit, sagm = attacks.values()
     return audit.strength == Strength.ADAPTIVE and audit.queries is None and sagm == SAGM()

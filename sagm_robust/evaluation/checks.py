@@ -64,7 +64,7 @@ def checks(manifest: Manifest, plan: Plan, rows: Rows) -> list[Check]:
 def spared(plan: Plan, rows: Rows, threat: int) -> np.ndarray:
     """Which images of `rows` the SAGM of `plan` skipped under one `threat`, after the audit."""
     own = plan.threats[threat]
-    if not (spares(plan.attacks) and own in plan.searched and own.radius):
+    if not (spares(plan.attacks, own) and own.radius):
         return np.zeros_like(rows.images.correct)
     untried = rows.attempts.of(threat, DEFAULT_ATTACKS[1]).queries == 1
     return untried & rows.robust(threat) & ~rows.under(threat).proved

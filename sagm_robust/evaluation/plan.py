@@ -131,10 +131,13 @@ class Plan:
         )
 
     def chunk(self, data: ImageSet, device: torch.device) -> int:
-        """A size that splits `data` evenly, into chunks that keep `device` busy."""
-        most = 128 if device.type == "cpu" else 1024
+        """A size that splits `data` evenly, into chunks that keep `device` busy.
+
+        A chunk's last few images cost a thousand small calls, so a small model needs large chunks.
+        """
+        most = 512 if device.type == "cpu" else 1024
         busy = default_batch_size(torch.empty(0, *data.shape, device=device))
-        size = self.chunk_size or min(max(busy, 16), most, 4 * busy)
+        size = self.chunk_size or min(max(2 * busy, 16), most, 4 * busy)
         return math.ceil(len(data) / math.ceil(len(data) / size))
 
     def threat_settings(self, data: ImageSet) -> list[ThreatSetting]:

@@ -127,6 +127,10 @@ class AdversarialCallback(Callback):
                 f"Training ended while the radius was still growing, at {reach:.0%} "
                 "of the one asked for: train for longer, or give the Trainer the true max_steps.",
             )
+        elif self.harden and self._scores and not any(self._scores) and not self.best.best:
+            tell(
+                trainer, "No validation image was robust: train for longer, or at a smaller radius."
+            )
         if self._declined:
             end_on(trainer, pl_module, self.best)
 

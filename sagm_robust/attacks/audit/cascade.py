@@ -119,10 +119,14 @@ class Cascade:
     def _try_all_rivals(self, rows: Tensor, start: str, steps: int = _STEPS) -> None:
         """Scores on a plateau do not rank the rivals, so each is tried."""
         oracle, pgd = self.oracle, MomentumPGD(max(3, self._scaled(steps)), 1, 0.5, anneal=True)
-        for rank, rival in enumerate(self._rivals()):
+        every = torch.stack(self._rivals(), 1)
+        # Few images get here, so trying rivals together saves most of the calls.
+        for group, rivals in enumerate(every.split(_RIVALS if oracle.unlimited else 1, 1)):
             if len(rows := oracle.active(among=rows)):
-                first = Iterate(rows, self._start(rows, f"{start} {rank}"))
-                descend_softly(oracle, pgd, first, self._loss(rival))
+                names = (f"{start} {group}.{rank}" for rank in range(rivals.shape[1]))
+                images = torch.stack([self._start(rows, name) for name in names], 1).flatten(0, 1)
+                first = Iterate(rows.repeat_interleave(rivals.shape[1]), images)
+                descend_softly(oracle, pgd, first, rivals)
 
     def _approach_often(self, rows: Tensor) -> None:
         """Come from outside; where that ends close to the ball, again from other sides."""

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -16,7 +17,7 @@ from sagm_robust.attacks.momentum import MomentumPGD
 from sagm_robust.attacks.state import Iterate
 from sagm_robust.core.access import Access
 from sagm_robust.core.norms import TINY
-from sagm_robust.core.oracle import Loss, LpOracle, Oracle
+from sagm_robust.core.oracle import LpOracle, Oracle
 
 SOFTNESS = 0.2
 """As a share of a layer's RMS input. Tuned on MNIST networks fitted by least squares."""
@@ -52,15 +53,22 @@ def softly(oracle: Oracle, softness: float = SOFTNESS) -> AbstractContextManager
     return watching(SoftReLU(softness)) if allowed else nullcontext()
 
 
-def descend_softly(oracle: LpOracle, pgd: MomentumPGD, start: Iterate, loss: Loss) -> None:
-    """Run `pgd` through `oracle` on `loss` from `start`. ReLUs harden over two thirds of it."""
-    steps = count()
+def descend_softly(oracle: LpOracle, pgd: MomentumPGD, start: Iterate, rivals: Tensor) -> None:
+    """Run `pgd` through `oracle` toward several classes. ReLUs harden over two thirds of it.
+
+    `rivals` has the classes of each image of the batch, and `start` repeats its rows as often.
+    """
+    steps, width = count(), rivals.shape[1]
+
+    def loss(logits: Tensor, keys: Tensor) -> Tensor:
+        return oracle.goal[keys // width].margin_to(logits, rivals.flatten()[keys])
 
     def gradient_at(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        keys = rows * width + torch.arange(len(rows), device=rows.device) % width
         with softly(oracle, 1.5 * SOFTNESS * (1 - 1.5 * next(steps) / pgd.steps)):
-            gradient = oracle.ask_gradient(points, rows, loss)[1]
+            gradient = oracle.ask_gradient(points, rows, loss, keys=keys)[1]
         return oracle.region.relaxed(points, rows), gradient
 
-    last = pgd.descend(oracle.threat, start, gradient_at, oracle)
-    if last.drop_finished(oracle):
+    last = pgd.descend(oracle.threat, start, gradient_at, oracle, width)
+    if last.drop_finished(oracle, width):
         oracle.ask(last.images, last.rows)
