@@ -20,6 +20,7 @@ from benchmarks.common import SOURCE_HELP, Counter, Subject, subject
 from benchmarks.records import store, stored
 from benchmarks.views.audit import table
 from sagm_robust import Audit, Threat
+from sagm_robust.core.text import parse_radius
 from sagm_robust.evaluation.digests import weights_digest
 
 Contestant = Callable[[nn.Module, Tensor, Tensor, Threat], Tensor]
@@ -52,22 +53,31 @@ def measure(attack: Contestant, case: Subject, threat: Threat) -> dict[str, Any]
     }
 
 
+def race(case: Subject, threat: Threat, peer_again: bool = False, ours: bool = True) -> str:
+    """Store the results of both sides, and give their key."""
+    weights = weights_digest(case.model)
+    key = f"{case.name}, {threat.norm} {threat.eps:.3g}, {len(case.data)}"
+    if peer_again or stored("autoattack").get(key, {}).get("weights") != weights:
+        store("autoattack", key, **measure(autoattack, case, threat), weights=weights)
+    if ours:
+        store("audit", key, **measure(audit, case, threat), own=not case.model.architecture)
+    return key
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", default=[], help=SOURCE_HELP)
     parser.add_argument("--norm", default="linf", choices=["linf", "l2"])
+    parser.add_argument("--eps", type=parse_radius, help="by default the data set's usual radius")
     parser.add_argument("--images", type=int, default=200)
     parser.add_argument("--peer-only", action="store_true", help="just fill the peer's file")
     parser.add_argument("--peer-again", action="store_true", help="ignore the peer's file")
     options = parser.parse_args()
     for source in options.model:
         case = subject(source, options.images)
-        threat, weights = case.threat(options.norm), weights_digest(case.model)
-        key = f"{case.name}, {threat.norm} {threat.eps:.3g}, {len(case.data)}"
-        if options.peer_again or stored("autoattack").get(key, {}).get("weights") != weights:
-            store("autoattack", key, **measure(autoattack, case, threat), weights=weights)
-        if not options.peer_only:
-            store("audit", key, **measure(audit, case, threat))
+        race(
+            case, case.threat(options.norm, options.eps), options.peer_again, not options.peer_only
+        )
     print(table())
 
 

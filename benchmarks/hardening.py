@@ -33,13 +33,14 @@ from sagm_robust.training.fit import fit
 from sagm_robust.training.module import augmentation, optimiser_for
 from sagm_robust.training.recipe import Recipe
 from sagm_robust.training.start import starting_point
+from sagm_robust.training.thresholds import fix_thresholds
 
 RECIPES = {
     "mnist": Recipe(dataset="mnist", adv=True),
     "cifar10": Recipe(model=f"{outside.__file__}:cifar10_resnet20", dataset="cifar10", adv=True),
 }
 SECONDS = {"mnist": 200, "cifar10": 600}
-OUR_EPOCHS = {"mnist": [2, 3], "cifar10": [0.8]}
+OUR_EPOCHS = {"mnist": [2], "cifar10": [0.65]}
 
 Peer = Callable[[nn.Module, Tensor, Tensor, float, Tensor], Tensor]
 """From a model, images, labels, radius and last epoch's perturbation, the images to train on."""
@@ -83,6 +84,7 @@ def train_peer(peer: Peer, recipe: Recipe, seconds: float) -> tuple[nn.Module, f
     torch.manual_seed(recipe.seed)
     start = starting_point(recipe, DATA, download=False)
     model, data, recipe = start.model, start.train, completed(recipe, start, torch.device("cpu"))
+    fix_thresholds(start, recipe)
     if recipe.channels_last:
         model.register_forward_pre_hook(lambda _, given: channels_last(*given))
     optimizer, schedule = optimiser_for(model, recipe, 1000)

@@ -14,15 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from benchmarks import outside
-from benchmarks.audit import audit, autoattack
+from benchmarks.audit import race
 from benchmarks.commands import command
-from benchmarks.common import DATA, DEVICE
-from benchmarks.records import store
+from benchmarks.common import DATA, DEVICE, Subject
+from benchmarks.records import store, stored
 from sagm_robust import Audit, Corruptions, Threat, certify, everyday_accuracy, load_model
 from sagm_robust.data import load_data
+from sagm_robust.data.imageset import ImageSet
 from sagm_robust.evaluation.threats import parse_threat
 from sagm_robust.models.fast import fast
 
@@ -71,10 +72,8 @@ def train(name: str, data: str, out: Path) -> None:
     store("recipes", name, flags=case.flags, minutes=minutes, device=DEVICE, **chosen)
 
 
-def loaded(
-    name: str, data: str, source: Path | str, count: int
-) -> tuple[nn.Module, Tensor, Tensor]:
-    """The model in `source`, and up to `count` test images with their labels."""
+def loaded(name: str, data: str, source: Path | str, count: int) -> tuple[nn.Module, ImageSet]:
+    """The model in `source`, and up to `count` test images."""
     if factory := CASES[name].factory:
         model = load_model(
             f"{outside.__file__}:{factory}", weights=Path(source, "model.safetensors")
@@ -82,21 +81,19 @@ def loaded(
     else:
         model = load_model(source)
     test = load_data(data, "test", model.spec, data_dir=DATA).sample(count, 0)
-    model = model.requires_grad_(False).to(DEVICE, memory_format=torch.channels_last)
-    return model, test.images().to(DEVICE), test.labels.to(DEVICE)
+    return model.requires_grad_(False).to(DEVICE), test
 
 
 def judge(name: str, data: str, source: Path | str, key: str) -> None:
     """Clean and proved accuracy on all test images, and robust accuracy on 1,000."""
-    threat, (model, images, labels) = (
-        parse_threat(CASES[name].threat),
-        loaded(name, data, source, 10**9),
-    )
+    threat, (model, test) = parse_threat(CASES[name].threat), loaded(name, data, source, 10**9)
+    images, labels = test.images().to(DEVICE), test.labels.to(DEVICE)
     right = torch.cat([model(part).argmax(1) for part in images.split(100)]) == labels
     found = {"all_images": len(images), "clean": float(right.double().mean())}
     if "--certify" in CASES[name].flags:
         found["proved"] = certify(model, images, labels, threat).accuracy
-    model, (_, images, labels) = fast(model), loaded(name, data, source, 1000)
+    model, test = fast(model), loaded(name, data, source, 1000)[1]
+    images, labels = test.images().to(DEVICE), test.labels.to(DEVICE)
     if isinstance(threat, Corruptions):
         held = everyday_accuracy(model, images, labels)
     else:
@@ -106,16 +103,14 @@ def judge(name: str, data: str, source: Path | str, key: str) -> None:
     print(key, found)
 
 
-def confirm(name: str, data: str, out: Path) -> None:
+def confirm(name: str, data: str, out: Path, count: int) -> None:
+    """AutoAttack beside the audit, which also gives the audit's benchmark a row."""
     if not isinstance(threat := parse_threat(CASES[name].threat), Threat):
         return
-    model, images, labels = loaded(name, data, out, 200)
-    model = fast(model)
-    left, correct = {}, model(images).argmax(1) == labels
-    for attack in audit, autoattack:
-        examples = attack(model, images, labels, threat)
-        left[attack.__name__] = int((correct & (model(examples).argmax(1) == labels)).sum())
-    store("recipes-confirmed", name, images=len(images), **left)
+    model, test = loaded(name, data, out, count)
+    key = race(Subject(name, fast(model), test), threat)
+    left = {side: sum(stored(side)[key]["robust"]) for side in ("audit", "autoattack")}
+    store("recipes-confirmed", name, images=len(test), **left)
     print(name, left)
 
 
@@ -124,6 +119,7 @@ def main() -> None:
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--out", type=Path, required=True, help="the run's folder")
     parser.add_argument("--photos", help="for faces: photos in train/ and test/ class folders")
+    parser.add_argument("--images", type=int, default=200, help="how many AutoAttack gets")
     parser.add_argument("--stage", action="append", choices=["train", "judge", "confirm"])
     options = parser.parse_args()
     name, out, stages = options.case, options.out, options.stage or ["train", "judge", "confirm"]
@@ -138,7 +134,7 @@ def main() -> None:
         if baseline := CASES[name].baseline:
             judge(name, data, baseline, f"{name}, before")
     if "confirm" in stages:
-        confirm(name, data, out)
+        confirm(name, data, out, options.images)
 
 
 if __name__ == "__main__":

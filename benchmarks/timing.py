@@ -1,12 +1,13 @@
 """Where the time goes: each command by the clock, and each attack through the Python API.
 
-    python -m benchmarks.timing startup commands attacks compile
+    python -m benchmarks.timing startup commands earlier attacks compile
 
 Run it on a quiet machine. `startup` takes seconds, and the others minutes. `attacks` uses networks
 that nothing was tuned to, with a budget of 41.
 """
 
 import argparse
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,8 +18,8 @@ import torch
 from torch import nn
 
 from benchmarks.commands import command, evaluated
-from benchmarks.common import subject
-from benchmarks.records import store
+from benchmarks.common import DATA, subject
+from benchmarks.records import ROOT, store
 from benchmarks.views.timing import table
 from sagm_robust import Audit, Threat
 from sagm_robust.attacks import ATTACKS, make_attack
@@ -29,6 +30,7 @@ from sagm_robust.models.classifier import build
 from sagm_robust.models.fast import fast
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
+FIRST_RELEASE = "aa3f750"
 SIZES = (
     ("lenet5", (1, 28, 28), (1, 100, 5000)),
     ("five-stage", (3, 32, 32), (1, 100)),
@@ -56,6 +58,31 @@ def commands() -> Rows:
         label = " ".join(map(str, ["evaluate --model", name, *flags]))
         share = summary["model_seconds"] / summary["seconds"]
         yield label, {"seconds": usage.seconds, "share": share}
+
+
+def earlier(names: tuple[str, ...] = ("lenet5-adv", "alexnet-adv")) -> Rows:
+    """Default `evaluate` of the hardened models, beside release 0.1.0 on the same weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(
+            ["git", "archive", FIRST_RELEASE, "sagm_robust"], cwd=ROOT
+        )
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        for name in names:
+            flags = (
+                "--model",
+                ROOT / f"checkpoints/{name}.safetensors",
+                "--data-dir",
+                DATA.resolve(),
+            )
+            (old, before), (new, now) = (
+                evaluated(*flags, source=at) for at in (Path(folder), ROOT)
+            )
+            yield name, {
+                "before": before.seconds, "seconds": now.seconds,
+                "ratio": now.seconds / before.seconds,
+                "share": new["model_seconds"] / new["seconds"],
+                "robust_before": old["robust_accuracy"], "robust": new["robust_accuracy"],
+            }  # fmt: skip
 
 
 def attacks() -> Rows:
@@ -90,14 +117,23 @@ def compiled() -> Rows:
         yield name, {"seconds": time.perf_counter() - start}
 
 
-PARTS = {"startup": startup, "commands": commands, "attacks": attacks, "compile": compiled}
+PARTS = {
+    "startup": startup,
+    "commands": commands,
+    "earlier": earlier,
+    "attacks": attacks,
+    "compile": compiled,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=PARTS)
-    for part in parser.parse_args().parts:
-        for key, values in PARTS[part]():
+    parser.add_argument("--model", action="append", help="for earlier; by default both")
+    options = parser.parse_args()
+    for part in options.parts:
+        rows = earlier(options.model) if part == "earlier" and options.model else PARTS[part]()
+        for key, values in rows:
             store(f"timing-{part}", key, **values)
         print(table(part))
 

@@ -26,7 +26,8 @@ def rows() -> list[Row]:
         left = sum(ours["robust"]), sum(peer["robust"])
         alone = pairs.count((0, 1)), pairs.count((1, 0))
         cost = peer["passes"] / ours["passes"], (ours["seconds"], peer["seconds"])
-        found.append(Row(key, left, alone, *cost, time_ratio(peers[key], entry)))
+        name = key.replace(",", " (as a user's),", 1) if ours["own"] else key
+        found.append(Row(name, left, alone, *cost, time_ratio(peers[key], entry)))
     return found
 
 

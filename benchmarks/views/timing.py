@@ -6,6 +6,16 @@ from benchmarks.views import markdown, tabulated
 COLUMNS = {
     "startup": ("Command", {"Time": "{seconds:.2f} s"}),
     "commands": ("Command", {"Time": "{seconds:.0f} s", "In the model": "{share:.0%}"}),
+    "earlier": (
+        "Model",
+        {
+            "0.1.0": "{before:.0f} s",
+            "Now": "{seconds:.0f} s",
+            "Share": "{ratio:.2f}",
+            "In the model": "{share:.0%}",
+            "Robust, 0.1.0 / now": "{robust_before:.1%} / {robust:.1%}",
+        },
+    ),
     "compile": ("Audit of alexnet-adv, 100 images", {"Time": "{seconds:.0f} s"}),
 }
 
