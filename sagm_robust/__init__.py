@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from sagm_robust.proofs.tracing import NoBoundsError as NoBoundsError
     from sagm_robust.training.callback import AdversarialCallback as AdversarialCallback
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use: torch takes seconds to import, and `--help` and `compare` need none.
 _HOMES = {
