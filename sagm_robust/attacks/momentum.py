@@ -55,12 +55,7 @@ class MomentumPGD:
     anneal: bool = False
 
     def descend(
-        self,
-        threat: Threat,
-        start: Iterate,
-        gradient_at: Gradient,
-        oracle: Oracle | None = None,
-        cost: int = 1,
+        self, threat: Threat, start: Iterate, gradient_at: Gradient, oracle: Oracle | None = None
     ) -> Iterate:
         """The rows that are left, after their last step and before its projection.
 
@@ -69,11 +64,10 @@ class MomentumPGD:
             start: The rows and their first points.
             gradient_at: Projects each point, and differentiates the loss there.
             oracle: The rows that it has finished are dropped. Without it, all take every step.
-            cost: How often each row repeats.
         """
         state = MomentumIterate(start.rows, start.images, torch.zeros_like(start.images))
         steps = range(self.steps)
-        for step in state.while_active(oracle, steps, cost) if oracle else steps:
+        for step in state.while_active(oracle, steps) if oracle else steps:
             here, gradient = gradient_at(state.images, state.rows)
             if self.momentum:
                 gradient = state.velocity.mul_(self.momentum).add_(unit(gradient, self.norm))

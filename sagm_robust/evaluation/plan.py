@@ -137,7 +137,7 @@ class Plan:
         """
         most = 512 if device.type == "cpu" else 1024
         busy = default_batch_size(torch.empty(0, *data.shape, device=device))
-        size = self.chunk_size or min(max(2 * busy, 16), most, 4 * busy)
+        size = self.chunk_size or min(max(2 * busy, 16), most)
         return math.ceil(len(data) / math.ceil(len(data) / size))
 
     def threat_settings(self, data: ImageSet) -> list[ThreatSetting]:

@@ -57,6 +57,7 @@ def descend_softly(oracle: LpOracle, pgd: MomentumPGD, start: Iterate, rivals: T
     """Run `pgd` through `oracle` toward several classes. ReLUs harden over two thirds of it.
 
     `rivals` has the classes of each image of the batch, and `start` repeats its rows as often.
+    Under a budget, give one class at a time.
     """
     steps, width = count(), rivals.shape[1]
 
@@ -69,6 +70,6 @@ def descend_softly(oracle: LpOracle, pgd: MomentumPGD, start: Iterate, rivals: T
             gradient = oracle.ask_gradient(points, rows, loss, keys=keys)[1]
         return oracle.region.relaxed(points, rows), gradient
 
-    last = pgd.descend(oracle.threat, start, gradient_at, oracle, width)
-    if last.drop_finished(oracle, width):
+    last = pgd.descend(oracle.threat, start, gradient_at, oracle)
+    if last.drop_finished(oracle):
         oracle.ask(last.images, last.rows)
