@@ -69,7 +69,8 @@ def train(
     ] = None,
     share: Annotated[float, _hardening("The part of each batch to perturb.")] = 1.0,
     objective: Annotated[
-        str | None, _hardening("cross-entropy, gce, trades or mart.", show_default="by the data")
+        str | None,
+        _hardening("cross-entropy, gce, gce-0.6, trades or mart.", show_default="by the data"),
     ] = None,
     accelerator: options.Accelerator = "auto",
     devices: options.Devices = "1",

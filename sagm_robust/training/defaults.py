@@ -101,6 +101,8 @@ def _choice(recipe: Recipe, start: Start) -> _Choice:
         if recipe.edition < 4:
             return replace(choice, samples=1_500_000)
         return replace(choice, samples=800_000, steps=2 if brief else 4)
+    if many and not (brief or start.trained) and recipe.edition >= 5:
+        return replace(choice, samples=1_150_000, steps=1, overshoot=1.15, objective="gce-0.6")
     if many and (brief or not start.trained):
         return replace(choice, samples=480_000, steps=1, objective="gce")
     return replace(choice, steps=1) if start.trained and not many else choice

@@ -11,6 +11,7 @@ Each takes the `model`, the `clean` batch, its `perturbed` copy and the `labels`
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +20,6 @@ from torch.nn import functional as F
 from sagm_robust.core.scorer import Model
 
 _AUXILIARY_WEIGHT = 0.3  # as in GoogLeNet's paper
-_GCE_POWER = 0.3  # tuned with `alexnet`, on CIFAR-10's validation images
 _TRADES_WEIGHT = 5.0
 _MART_WEIGHT = 5.0
 
@@ -30,14 +30,18 @@ def cross_entropy(model: Model, clean: Tensor, perturbed: Tensor, labels: Tensor
     return F.cross_entropy(logits, labels) + auxiliary
 
 
-def gce(model: Model, clean: Tensor, perturbed: Tensor, labels: Tensor) -> Tensor:
+def gce(
+    model: Model, clean: Tensor, perturbed: Tensor, labels: Tensor, power: float = 0.3
+) -> Tensor:
     """Generalised cross-entropy of `model` on `perturbed` against `labels`. `clean` is unused.
 
     It is bounded, so images that the network cannot defend take less from those that it can.
+    A `power` near 0 is cross-entropy, and a higher one gives up on them sooner. The two that are
+    offered were tuned with `alexnet`, on CIFAR-10's validation images.
     """
     logits, auxiliary = _outputs(model, perturbed, labels)
     losses = F.cross_entropy(logits, labels, reduction="none")
-    return -(-_GCE_POWER * losses).expm1().mean() / _GCE_POWER + auxiliary
+    return -(-power * losses).expm1().mean() / power + auxiliary
 
 
 def trades(model: Model, clean: Tensor, perturbed: Tensor, labels: Tensor) -> Tensor:
@@ -83,6 +87,7 @@ def _divergence(natural: Tensor, attacked: Tensor) -> Tensor:
 OBJECTIVES: dict[str, Callable[[Model, Tensor, Tensor, Tensor], Tensor]] = {
     "cross-entropy": cross_entropy,
     "gce": gce,
+    "gce-0.6": partial(gce, power=0.6),
     "trades": trades,
     "mart": mart,
 }

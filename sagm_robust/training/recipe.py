@@ -9,7 +9,7 @@ from sagm_robust.core.errors import InputError, require_positive
 from sagm_robust.core.shipped import shipped
 from sagm_robust.models.source import ModelSource
 
-EDITION = 4
+EDITION = 5
 """Numbers the defaults. It rises when they change, and an unfinished run keeps its own."""
 
 
