@@ -22,6 +22,7 @@ _ADAMW_RATE = 1e-3  # its own default. Transformers, known by their LayerNorm, g
 _MUON_SHARE = 0.07
 _MANY_IMAGES = 10_000
 _PROBE_IMAGES = 4
+_BRIEF = 1, 2  # epochs. In so few, more updates help more than a stronger attack.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,14 @@ def threats_of(recipe: Recipe, train: ImageSet) -> list[ThreatModel]:
 def only_everyday(recipe: Recipe, train: ImageSet) -> bool:
     """Whether all of `recipe`'s threats, for the images of `train`, are everyday changes."""
     return all(isinstance(threat, Corruptions) for threat in threats_of(recipe, train))
+
+
+def is_brief_tuning(recipe: Recipe, start: Start) -> bool:
+    """Whether `recipe` hardens the trained network of `start` briefly, on many photographs."""
+    usual = recipe.edition >= 5 and recipe.adv and not (recipe.attacks or recipe.certify)
+    balls = all(isinstance(threat, Threat) for threat in threats_of(recipe, start.train))
+    many = start.train.natural and len(start.train) >= _MANY_IMAGES
+    return usual and balls and many and start.trained and recipe.epochs in _BRIEF
 
 
 def completed(recipe: Recipe, start: Start, device: torch.device) -> Recipe:
@@ -93,7 +102,7 @@ def _choice(recipe: Recipe, start: Start) -> _Choice:
         lr = choice.lr / 2 if choice.optimiser == "muon" else choice.lr
         samples = 500_000 if recipe.edition >= 4 else 200_000
         return replace(choice, lr=lr, samples=samples, epochs=(4, 40), batches=(16, 128))
-    brief = recipe.epochs in (1, 2)  # then more updates help more than a stronger attack
+    brief = recipe.epochs in _BRIEF
     if not start.train.natural:
         choice = replace(choice, overshoot=1.15, restart_noise=0.5)
         if start.trained:
@@ -103,6 +112,8 @@ def _choice(recipe: Recipe, start: Start) -> _Choice:
         return replace(choice, samples=800_000, steps=2 if brief else 4)
     if many and not (brief or start.trained) and recipe.edition >= 5:
         return replace(choice, samples=1_150_000, steps=1, overshoot=1.15, objective="gce-0.6")
+    if is_brief_tuning(recipe, start):
+        return replace(choice, steps=1, overshoot=1.2, objective="gce")
     if many and (brief or not start.trained):
         return replace(choice, samples=480_000, steps=1, objective="gce")
     return replace(choice, steps=1) if start.trained and not many else choice

@@ -17,6 +17,7 @@ from sagm_robust.training.arithmetic import MIXED, without_denormals
 from sagm_robust.training.callback import AdversarialCallback
 from sagm_robust.training.certified import require_rules
 from sagm_robust.training.checkpoints import CheckpointFile, interruptible
+from sagm_robust.training.damping import damp_if_fragile
 from sagm_robust.training.datamodule import ImageData
 from sagm_robust.training.defaults import completed, threats_of
 from sagm_robust.training.estimate import Estimate
@@ -95,6 +96,7 @@ def fit(
     with claimed(trainer, out, name, recipe, complete, inputs) as (folder, recipe):
         _follow(trainer, recipe, train)
         fix_thresholds(start, recipe)
+        damp_if_fragile(start, recipe)
         trainer.loggers, checkpoint = make_loggers(loggers, folder), folder / CHECKPOINT
         resumed = checkpoint if checkpoint.exists() else None
         if trainer.is_global_zero:
