@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sagm_robust.core.folder import RunFolder
-from sagm_robust.evaluation.comparison import Comparison, compare_runs
+from sagm_robust.evaluation.comparing import compare_runs
+from sagm_robust.evaluation.comparison import Comparison
 from sagm_robust.evaluation.manifest import Provenance
 from sagm_robust.evaluation.store import Run, write_record
 from sagm_robust.report.markdown import write_comparison_summary
