@@ -75,6 +75,8 @@ class Hardener:
         require_choice("attack_loss", self.loss, ("labels", "kl"))
         if not 0 < self.share <= 1:
             raise InputError(f"share must be above 0 and at most 1, not {self.share}.")
+        if not 0 <= self.grey_starts <= 1:
+            raise InputError(f"grey_starts must lie between 0 and 1, not {self.grey_starts}.")
 
     def check(self) -> None:
         """Refuse a threat that the attacks, or the bounds, cannot work in."""
