@@ -98,6 +98,25 @@ def test_effort_goes_to_the_images_nearest_to_breaking():
     assert (spent[1].queries > 2.5 * spent[0.1].queries).all()
 
 
+def test_an_image_that_one_step_breaks_costs_one_gradient():
+    problem = linear_problem(shares=(0.9, 0.5), classes=2)
+    result = Audit()(problem.model, problem.images, problem.labels, problem.threat)
+    assert result.success.all()
+    assert result.gradients.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("rank", [2, 5, 9])
+def test_it_finds_the_one_rival_in_reach_whatever_its_rank(norm, rank):
+    torch.manual_seed(rank)
+    threat, leads = Threat(norm, 0.1), torch.linspace(0, 90, 10)
+    slopes = torch.randn(10, 48)
+    reach = torch.full((10,), 0.7).index_fill(0, torch.tensor(rank), 1.01) * leads
+    slopes *= (reach / threat.eps / slopes.norm(1 if norm == "linf" else 2, dim=1))[:, None]
+    task = torch.full((1, 3, 4, 4), 0.5), torch.tensor([0]), threat
+    assert Audit()(lambda x: (x.flatten(1) - 0.5) @ slopes.T - leads, *task).predictions == rank
+
+
 @pytest.mark.parametrize("effort", [0, -1, float("nan"), float("inf")])
 def test_a_senseless_effort_is_refused(effort):
     with pytest.raises(InputError, match="effort"):

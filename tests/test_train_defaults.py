@@ -10,12 +10,15 @@ import own_networks
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torchvision.models import resnet18
 from toys import command
 
 from sagm_robust import load_model
 from sagm_robust.core import shortcut
-from sagm_robust.training import defaults, estimate
+from sagm_robust.training import damping, defaults, estimate
 from sagm_robust.training.module import Learner
+from sagm_robust.training.recipe import Recipe
+from sagm_robust.training.start import starting_point
 
 STORED = Path(__file__).with_name("stored") / "training-2"
 DATA = "--dataset", "photos.npz"
@@ -133,3 +136,31 @@ def test_lenet5_is_hardened_on_digits_behind_fixed_thresholds(brief_validation):
     clean, attacked = (output[:, ::2] - output[:, 1::2] for output in seen)
     assert clean.std() > 0.1
     torch.testing.assert_close(attacked, clean)
+
+
+def changed_by(change, network):
+    before = {name: weight.clone() for name, weight in network.named_parameters()}
+    change()
+    return {name for name, weight in network.named_parameters() if not weight.equal(before[name])}
+
+
+def test_damping_finds_the_layers_that_torchvision_starts_at_zero():
+    """The shortcuts that change the width have a BatchNorm too, and it must be left alone."""
+    network, zeroed = resnet18(), resnet18(zero_init_residual=True)
+    ends = {name for name, weight in zeroed.named_parameters() if not weight.any()}
+    changed = changed_by(lambda: damping.damp_branches(network, torch.rand(2, 3, 8, 8)), network)
+    assert changed == {name for name in ends if name.endswith("weight")} != set()
+
+
+@pytest.mark.parametrize(
+    ("options", "damped"),
+    [({}, True), ({"eps": 1e-6}, False), ({"epochs": 3}, False), ({"edition": 4}, False)],
+    ids=["fragile", "robust", "long", "resumed"],
+)
+def test_only_a_fragile_network_is_damped_and_only_for_a_brief_run(options, damped, monkeypatch):
+    calls = []
+    monkeypatch.setattr(damping, "damp_branches", lambda *given: calls.append(given))
+    usual = {"model": OWN[1], "weights": OWN[3], "dataset": DATA[1], "epochs": 1, "eps": 0.9}
+    start = starting_point(recipe := Recipe(adv=True, **usual | options), Path(), download=False)
+    damping.damp_if_fragile(start, defaults.completed(recipe, start, torch.device("cpu")))
+    assert bool(calls) == damped

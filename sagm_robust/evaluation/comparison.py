@@ -1,7 +1,5 @@
 """The records of a comparison, as compare.json holds them."""
 
-
-
 from pydantic import BaseModel, Field
 
 from sagm_robust.evaluation.change import (
@@ -108,5 +106,3 @@ class Comparison(Record, frozen=True):
             GateUndecidedError: A doubt about one, or too few images, could hide a loss.
         """
         require_no_worse(self)
-
-

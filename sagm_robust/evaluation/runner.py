@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -144,6 +145,7 @@ def run(
             progress(done, len(chosen), queries)
 
         tick(0)
+        import_module("torchmetrics")  # its seconds are start-up, and no chunk's cost
         for chunk in pending[context.rank :: context.size]:
             workspace.write(chunk, evaluate(scorer, Meter(ready, tick), chunk))
             done += len(chunk)

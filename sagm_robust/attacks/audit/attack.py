@@ -94,7 +94,7 @@ class Audit(Attack):
         """Attack along `route`, and give the rows that still call for queries alone."""
         with route.taken(oracle):
             if isinstance(oracle.threat, Threat):
-                misled = Cascade(oracle, self.effort).run(route.rows)
+                misled = Cascade(oracle, self.effort).run(route.rows, route.probe)
                 queries = BlackBox(oracle, self.effort, Settings())
                 queries.beside_gradients(misled if route.exact else route.rows)
             else:

@@ -9,27 +9,31 @@ import math
 import torch
 from torch import Tensor
 
-from sagm_robust.attacks.audit.approach import approach
+from sagm_robust.attacks.audit.approach import approach, approach_often
 from sagm_robust.attacks.audit.consistency import find_jumps
 from sagm_robust.attacks.audit.quick import Checked, checked_shortcuts
-from sagm_robust.attacks.audit.rivals import nearest_rivals
-from sagm_robust.attacks.audit.routes import soft_margin
-from sagm_robust.attacks.audit.smoothing import descend_softly, softly
+from sagm_robust.attacks.audit.rivals import descend_to_rivals, nearest_rivals
+from sagm_robust.attacks.audit.routes import Probe, soft_margin
+from sagm_robust.attacks.audit.smoothing import SOFTNESS, softly
 from sagm_robust.attacks.descent import PGD
 from sagm_robust.attacks.momentum import MomentumPGD
 from sagm_robust.attacks.sagm.search import Search
 from sagm_robust.attacks.sagm.settings import Settings
 from sagm_robust.attacks.state import Iterate
+from sagm_robust.core.norms import TINY
 from sagm_robust.core.oracle import Loss, LpOracle
 from sagm_robust.core.result import Symptom
 
 _STEPS, _QUERIES, _ROUNDS = 20, 100, 6
-_EVOLUTION = Settings(population=2)  # screening more would cost a small model's time again
+_EVOLUTION = Settings(population=1)  # screening would cost a small model's time again
+_GENERATION = 9  # its first queries, since no early success is likely
 _RIVALS, _RIVALS_FOR_ALL = 9, 3
+_TRIAL_STEPS, _PROMISING = 4, 0.3  # toward a rival; the share of its lead that they may leave
 _NEAR = 0.5  # the share of its clean margin that an image may have left, to count as near
-_NARROWING = 0.7  # how that share falls with each round
+_VERY_NEAR = 0.15  # which earns a second round even where queries gain nothing
+_NARROWING = 0.7  # how the first share falls with each round
 _REACH = 3  # an image is within reach if its margin is under this many times its last decrease
-_CLOSE = 1.4  # in radii
+_SOFT = 1.5 * SOFTNESS  # at the start of a descent
 # Tuned on training images of MNIST, against networks fitted by least squares.
 _PLATEAU = 0.8  # an image is on a plateau if gradients leave this share of its clean margin
 _SMOOTH = 0.01  # where queries gain less than this share of a margin, gradients have done the job
@@ -40,21 +44,29 @@ class Cascade:
 
     def __init__(self, oracle: LpOracle, effort: float) -> None:
         self.oracle, self.effort = oracle, effort
-        self.clean_margins = oracle.margins.clone()
+        self.clean_margins = oracle.goal.margin(oracle.clean_logits)
+        self._deceptive = torch.zeros_like(oracle.success)
         self._quick = Checked()
         self._ranked: Tensor | None = None
 
-    def descend(self, rows: Tensor) -> None:
-        """Attack `rows` by gradients alone: toward any class, and then toward each rival."""
+    def descend(self, rows: Tensor, probe: Probe | None = None) -> None:
+        """Attack `rows` by gradients alone: toward any class, and then toward each rival.
+
+        The first step is along the gradient of the `probe`, if there is one.
+        """
         oracle = self.oracle
-        self._descend(rows, "any")  # few images of a fragile model last until the shortcuts
+        if probe and probe.drop_finished(oracle):
+            step = 2 * oracle.threat.eps * oracle.threat.steepest(probe.gradient)
+            oracle.ask(probe.images - step, probe.rows)
+        # Few images of a fragile model last until the shortcuts.
+        self._descend(rows, "any", steps=_STEPS // 2)
         self._quick = checked_shortcuts(oracle, rows)
         with oracle.by_shortcut(self._quick.coarse, rows):
             self._toward_rivals(rows)
 
-    def run(self, rows: Tensor) -> Tensor:
-        """Attack `rows`, and give those that are rough, or where queries gained most."""
-        self.descend(rows)
+    def run(self, rows: Tensor, probe: Probe | None = None) -> Tensor:
+        """`descend` and refine. It gives the rows that are rough, or where queries gained most."""
+        self.descend(rows, probe)
         with self.oracle.by_shortcut(self._quick.fine, rows):
             return self._refine(rows)
 
@@ -62,16 +74,25 @@ class Cascade:
         oracle = self.oracle
         self._ranked = nearest_rivals(oracle, rows, self._scaled(_RIVALS))
         if oracle.threat.norm == "l2":
-            self._approach_often(rows)
+            share = oracle.margins / self.clean_margins
+            self._deceptive = approach_often(self._approach, rows, share)
         else:
             flat = ~self._near(rows, _PLATEAU)
             self._leave_plateau(rows[flat])
             rows = rows[~flat]
-        for rank, rival in enumerate(self._rivals()):
-            if rank < self._scaled(_RIVALS_FOR_ALL):
-                self._descend(rows, f"rival {rank}", rival)
-            else:
-                self._descend(rows[self._near(rows, _NEAR)], f"rival {rank}", rival, _STEPS // 2)
+        self._screen_rivals(rows)
+
+    def _screen_rivals(self, rows: Tensor) -> None:
+        """A few steps toward each rival, and a full descent to the nearest and the promising."""
+        oracle, rivals, first = self.oracle, self._rivals(), self._scaled(_RIVALS_FOR_ALL)
+        likely = self._try(rows, rivals[:, :first], "trial", _TRIAL_STEPS)
+        rest = self._try(rows[self._near(rows, _NEAR)], rivals[:, first:], "late", _TRIAL_STEPS)
+        clean = [oracle.goal.margin_to(oracle.clean_logits, rival) for rival in rivals.unbind(1)]
+        shares = torch.cat([likely, rest], 1) / torch.stack(clean, 1).clamp_min(TINY)
+        shares, order = shares.sort(dim=1, stable=True)
+        for rank, rival in enumerate(rivals.gather(1, order).unbind(1)):
+            hopeful = rows[shares[rows, rank] < _PROMISING] if rank else rows
+            self._descend(hopeful, f"rival {rank}", rival)
 
     def _refine(self, rows: Tensor) -> Tensor:
         """Rounds of queries and gradients from the best points, while they gain."""
@@ -91,14 +112,15 @@ class Cascade:
                 with softly(self.oracle):
                     self._approach(left, "restart 1", _STEPS)
             self._descend(left, None, self._leader())
-            self._try_all_rivals(left[flat[left] & self._near(left, _NEAR)], "cliff")
+            self._try_cliffs(left[flat[left]])
+            rugged = by_queries > _SMOOTH * oracle.margins
             if oracle.threat.norm == "l2":
-                self._approach(left, f"restart {turn}")
+                self._approach(left[(rugged | flat | self._deceptive)[left]], f"restart {turn}")
             elif turn > 1:
                 self._descend(left, f"restart {turn}", self._leader(), corner=True)
             share = _NEAR * _NARROWING ** (turn * _ROUNDS / rounds) if turn + 1 < rounds else 0
-            rugged = (by_queries > _SMOOTH * oracle.margins)[left] | (turn == 0)
-            left = left[self._near(left, share) & rugged | self._within_reach(left, before)]
+            hopeful = self._near(left, share) & rugged[left] | self._within_reach(left, before)
+            left = left[hopeful | self._near(left, _VERY_NEAR if turn == 0 else 0)]
         else:
             oracle.note(left[~oracle.success[left]], Symptom.STILL_IMPROVING)
         return rows[(by_queries > by_gradients)[rows] | rough[rows]]
@@ -116,41 +138,46 @@ class Cascade:
         pgd = PGD(steps=max(5, self._scaled(steps)), step_size=size, momentum=0.5, anneal=True)
         pgd.descend(oracle, images, rows, self._loss(rival))
 
-    def _try_all_rivals(self, rows: Tensor, start: str, steps: int = _STEPS) -> None:
-        """Scores on a plateau do not rank the rivals, so each is tried."""
+    def _try(
+        self, rows: Tensor, rivals: Tensor, start: str, steps: int, softness: float = 0
+    ) -> Tensor:
+        """Descend toward each of `rivals`, and give the lowest leads; infinite ones if untried."""
         oracle, pgd = self.oracle, MomentumPGD(max(3, self._scaled(steps)), 1, 0.5, anneal=True)
-        every = torch.stack(self._rivals(), 1)
-        # Few images get here, so trying rivals together saves most of the calls.
-        for group, rivals in enumerate(every.split(_RIVALS if oracle.unlimited else 1, 1)):
+        leads = oracle.margins.new_full(rivals.shape, torch.inf)
+        width = _RIVALS if oracle.unlimited else 1  # together, they take far fewer calls
+        for first in range(0, rivals.shape[1], width):
             if len(rows := oracle.active(among=rows)):
-                names = (f"{start} {group}.{rank}" for rank in range(rivals.shape[1]))
+                some = rivals[:, first : first + width]
+                names = (f"{start} {first + rank}" for rank in range(some.shape[1]))
                 images = torch.stack([self._start(rows, name) for name in names], 1).flatten(0, 1)
-                first = Iterate(rows.repeat_interleave(rivals.shape[1]), images)
-                descend_softly(oracle, pgd, first, rivals)
+                points = Iterate(rows.repeat_interleave(some.shape[1]), images)
+                found = descend_to_rivals(oracle, pgd, points, some, softness)
+                leads[:, first : first + width] = found
+        return leads
 
-    def _approach_often(self, rows: Tensor) -> None:
-        """Come from outside; where that ends close to the ball, again from other sides."""
-        rows = rows[self._approach(rows, "approach")[rows] < _CLOSE]
-        for turn in range(self._scaled(_ROUNDS)):
-            self._approach(rows, f"approach {turn}")
+    def _try_cliffs(self, rows: Tensor) -> None:
+        """Scores on a plateau do not rank the rivals, so each is tried once an image is near."""
+        self._try(rows[self._near(rows, _NEAR)], self._rivals(), "cliff", _STEPS, _SOFT)
 
     def _leave_plateau(self, rows: Tensor) -> None:
         """Come from outside, take a few steps to each rival, and more where that gains."""
         with softly(self.oracle):
             self._approach(rows, "plateau 0", _STEPS)
-        self._try_all_rivals(rows, "plateau rival", _STEPS // 4)
-        self._try_all_rivals(rows[self._near(rows, _NEAR)], "cliff")
+        self._try(rows, self._rivals(), "plateau rival", _STEPS // 4, _SOFT)
+        self._try_cliffs(rows)
 
-    def _rivals(self) -> tuple[Tensor, ...]:
+    def _rivals(self) -> Tensor:
         if self._ranked is not None:
-            return self._ranked.unbind(1)
-        return self.oracle.goal.rivals(self.oracle.best_logits, self._scaled(_RIVALS)).unbind(1)
+            return self._ranked
+        return self.oracle.goal.rivals(self.oracle.best_logits, self._scaled(_RIVALS))
 
-    def _approach(self, rows: Tensor, name: str, steps: int = 2 * _STEPS) -> Tensor:
+    def _approach(
+        self, rows: Tensor, name: str, steps: int = 2 * _STEPS, starts: int = 0
+    ) -> Tensor:
         oracle, rows = self.oracle, self.oracle.active(among=rows)
-        noise = oracle.draws.fork(name).normal(rows, *oracle.clean.shape[1:]).to(oracle.clean)
-        fewest = 15 if oracle.threat.norm == "l2" else 5
-        return approach(oracle, rows, noise, max(fewest, self._scaled(steps)), self._loss())
+        noise = oracle.draws.fork(name).normal(rows, self._scaled(starts), *oracle.clean.shape[1:])
+        steps = max(15 if oracle.threat.norm == "l2" else 5, self._scaled(steps))
+        return approach(oracle, rows, noise.to(oracle.clean), steps, self._loss())
 
     def _loss(self, rival: Tensor | None = None) -> Loss:
         goal = self.oracle.goal
@@ -159,7 +186,8 @@ class Cascade:
         return lambda logits, own: goal[own].margin_to(logits, rival[own])
 
     def _evolve(self, rows: Tensor, name: str) -> None:
-        search = Search(self.oracle, rows, self.oracle.draws.fork(name), _EVOLUTION, warm=True)
+        rng = self.oracle.draws.fork(name)
+        search = Search(self.oracle, rows, rng, _EVOLUTION, warm=True, fewest=_GENERATION)
         search.advance(self._scaled(_QUERIES))
 
     def _start(self, rows: Tensor, name: str, corner: bool = False) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sagm_robust.attacks.audit.consistency import average_answers
 from sagm_robust.attacks.audit.last_layer import LastLayer
+from sagm_robust.attacks.state import Iterate
 from sagm_robust.core.access import Access
 from sagm_robust.core.errors import InputError, NoGradientsError
 from sagm_robust.core.norms import norm_of
@@ -21,6 +22,13 @@ _SATURATED = 100  # a lead in logits past which float32 probabilities are exactl
 _HALF_PRECISION = 0.02  # of the largest logit: a layer's jitter below this is not randomness
 
 
+@dataclass
+class Probe(Iterate):
+    """A random point for each row, with the `gradient` of the soft margin there."""
+
+    gradient: Tensor
+
+
 @dataclass(frozen=True)
 class Route:
     """A way to gradients for some images.
@@ -30,12 +38,14 @@ class Route:
         source: Where the gradients come from, if not from the model's own scores.
         steers: Whether the source's margins are a better guide than the model's.
         exact: Whether they are the gradients of the model's own network.
+        probe: The first gradient along it, if one was taken.
     """
 
     rows: Tensor
     source: GradientSource | None = None
     steers: bool = False
     exact: bool = True
+    probe: Probe | None = None
 
     def taken(self, oracle: Oracle) -> AbstractContextManager[None]:
         """A block in which `oracle` uses this route."""
@@ -85,7 +95,8 @@ def _routes(oracle: Oracle) -> Iterator[Route]:
         if not len(rows := oracle.active(among=rows)):
             return
         layer = LastLayer(oracle.scorer, bpda=bpda, singly=loops)
-        usable = _has_gradient(oracle, rows, layer)
+        probe = _probe(oracle, rows, layer)
+        usable = norm_of(probe.gradient, "linf") > 0
         found, rows, loops = rows[usable], rows[~usable], layer.loops and not usable.any()
         if not len(found):
             continue
@@ -96,12 +107,12 @@ def _routes(oracle: Oracle) -> Iterator[Route]:
         if layer.columns:
             oracle.accepts(layer.columns)
         source = layer if bpda or layer.columns else None
-        yield Route(found, source, layer.differs, exact=not layer.approximated)
+        yield Route(found, source, layer.differs, not layer.approximated, probe[usable])
     oracle.note(rows, Symptom.NO_GRADIENTS)
 
 
-def _has_gradient(oracle: Oracle, rows: Tensor, source: GradientSource) -> Tensor:
-    """For each of `rows`, whether `source` has a gradient other than zero at a random point."""
+def _probe(oracle: Oracle, rows: Tensor, source: GradientSource) -> Probe:
+    """The gradients of `source` for `rows`, which are zero if it has none."""
     noise = oracle.draws.fork("sound").uniform(rows, *oracle.best.shape[1:])
     points = oracle.region.sample(noise.to(oracle.clean), rows)
     whole = isinstance(oracle.threat, Patch)  # which may lie where the model does not look
@@ -109,8 +120,8 @@ def _has_gradient(oracle: Oracle, rows: Tensor, source: GradientSource) -> Tenso
         with oracle.gradients_from(source):
             _, gradient = oracle.ask_gradient(points, rows, soft_margin(oracle), by_pixels=whole)
     except NoGradientsError:
-        return torch.zeros_like(rows, dtype=torch.bool)
-    return norm_of(gradient, "linf") > 0
+        gradient = torch.zeros_like(points)
+    return Probe(rows, points, gradient)
 
 
 def _is_random(oracle: Oracle, route: Route) -> bool:

@@ -5,19 +5,14 @@ Only the backward pass is changed: the answers stay the model's own.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from itertools import count
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sagm_robust.attacks.audit.tracing import has_gradient, operator_name, watching
-from sagm_robust.attacks.momentum import MomentumPGD
-from sagm_robust.attacks.state import Iterate
 from sagm_robust.core.access import Access
 from sagm_robust.core.norms import TINY
-from sagm_robust.core.oracle import LpOracle, Oracle
+from sagm_robust.core.oracle import Oracle
 
 SOFTNESS = 0.2
 """As a share of a layer's RMS input. Tuned on MNIST networks fitted by least squares."""
@@ -51,25 +46,3 @@ def softly(oracle: Oracle, softness: float = SOFTNESS) -> AbstractContextManager
     """A block under a `SoftReLU` of that `softness`, if `oracle` may look inside its model."""
     allowed = softness > 0 and oracle.limit == Access.GRADIENTS
     return watching(SoftReLU(softness)) if allowed else nullcontext()
-
-
-def descend_softly(oracle: LpOracle, pgd: MomentumPGD, start: Iterate, rivals: Tensor) -> None:
-    """Run `pgd` through `oracle` toward several classes. ReLUs harden over two thirds of it.
-
-    `rivals` has the classes of each image of the batch, and `start` repeats its rows as often.
-    Under a budget, give one class at a time.
-    """
-    steps, width = count(), rivals.shape[1]
-
-    def loss(logits: Tensor, keys: Tensor) -> Tensor:
-        return oracle.goal[keys // width].margin_to(logits, rivals.flatten()[keys])
-
-    def gradient_at(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        keys = rows * width + torch.arange(len(rows), device=rows.device) % width
-        with softly(oracle, 1.5 * SOFTNESS * (1 - 1.5 * next(steps) / pgd.steps)):
-            gradient = oracle.ask_gradient(points, rows, loss, keys=keys)[1]
-        return oracle.region.relaxed(points, rows), gradient
-
-    last = pgd.descend(oracle.threat, start, gradient_at, oracle)
-    if last.drop_finished(oracle):
-        oracle.ask(last.images, last.rows)

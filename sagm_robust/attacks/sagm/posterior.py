@@ -15,7 +15,7 @@ from sagm_robust.attacks.state import BatchState
 from sagm_robust.core.best import possibly
 from sagm_robust.core.goal import Goal
 
-_CLASSES = 6
+_CLASSES = 10
 _NONLINEAR = 0.15  # the variance that no gradient explains, as a share of the prior's
 _FADING = 0.4  # the log of the decay of the mean, after a move across the whole ball
 _TRUST = 0.4  # in the blank image's answer, on line art. On photos it bought nothing.

@@ -23,8 +23,7 @@ from sagm_robust.core.norms import per_image
 from sagm_robust.core.oracle import Answer, LpOracle
 from sagm_robust.core.rng import SampleRNG
 
-_GROWTH, _MOST_QUERIES, _MOST_VALUES = 32, 8, 2**16
-_WARM_QUERIES = 5  # from a warm start no early success is likely, so generations start this large
+_GROWTH, _MOST_QUERIES, _MOST_VALUES = 32, 24, 2**16
 _SHRINK, _PATIENCE = 0.9, 25  # minimal mode: the next radius, and the queries that it is given
 
 
@@ -66,13 +65,15 @@ class Search:
         rng: The source of random numbers.
         settings: SAGM's settings.
         warm: Start from the oracle's best points, not from the clean images.
+        fewest: The queries of the first generation. More save time if success is far off.
     """
 
     def __init__(
-        self, oracle: LpOracle, rows: Tensor, rng: SampleRNG, settings: Settings, warm: bool = False
-    ) -> None:
+        self, oracle: LpOracle, rows: Tensor, rng: SampleRNG, settings: Settings,
+        warm: bool = False, fewest: int = 1,
+    ) -> None:  # fmt: skip
         self.oracle, self.draws, self.settings, self.spent = oracle, rng, settings, 0
-        self._fewest = _WARM_QUERIES if warm else 1
+        self._fewest = fewest
         self.grid = grid = SearchGrid(oracle.region)
         clean, goal = oracle.clean[rows], oracle.goal[rows]
         images = (oracle.best if warm else oracle.clean)[rows]
