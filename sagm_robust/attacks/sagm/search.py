@@ -23,7 +23,7 @@ from sagm_robust.core.norms import per_image
 from sagm_robust.core.oracle import Answer, LpOracle
 from sagm_robust.core.rng import SampleRNG
 
-_GROWTH, _MOST_QUERIES, _MOST_VALUES = 32, 24, 2**16
+_GROWTH, _MOST_QUERIES, _MOST_VALUES = 32, 8, 2**16
 _SHRINK, _PATIENCE = 0.9, 25  # minimal mode: the next radius, and the queries that it is given
 
 
@@ -99,7 +99,7 @@ class Search:
         """
         state, oracle, end = self.state, self.oracle, self.spent + queries
         fitting = math.ceil(_MOST_VALUES / oracle.clean[0].numel())
-        largest = 1 if oracle.minimal else min(_MOST_QUERIES, fitting)
+        largest = 1 if oracle.minimal else min(self._fewest - 1 + _MOST_QUERIES, fitting)
         while self.spent < min(end, pause):
             count = min(self._fewest + self.spent // _GROWTH, largest, end - self.spent)
             if not state.compact(oracle.unfinished(state.rows, count)):
@@ -142,9 +142,8 @@ class Search:
         best += torch.arange(0, gains.numel(), count, device=best.device)
 
         lengths = torch.linalg.vector_norm(trials.steps, dim=2)
-        state.ties += ((losses == goal.search_loss(state.logits)[:, None]) & (lengths > 1e-6)).sum(
-            1
-        )
+        tied = losses == goal.search_loss(state.logits)[:, None]
+        state.ties += (tied & (lengths > 1e-6)).sum(1)
         travel = lengths.flatten()[best] / (2 * state.bounds.length).clamp_min(1e-10)
         state.posterior.update(trials, logits, gained * travel.square_(), self.settings.momentum)
         if state.prior:

@@ -6,6 +6,7 @@ The constants were tuned on validation images of MNIST and CIFAR-10, for mean qu
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -16,7 +17,7 @@ from sagm_robust.attacks.simba import cosines
 from sagm_robust.attacks.state import BatchState
 
 # The centre and width of each bell of power, where 1 is the finest stripe that the cells can hold.
-_BRIGHTNESS, _COLOUR, _STROKES = (0.65, 0.5), (0.1, 0.2), (0.2, 0.25)
+_BRIGHTNESS, _COLOUR, _STROKES = (0.65, 0.5), (0.1, 0.2), (0.0, 0.2)
 _BLOCK, _LARGE = 8, 64  # from this side up, candidates are screened by the spectra of blocks
 _KNOTS = 5  # bands along each axis
 _BAND_VARIANCE, _SCALE_DRIFT, _SURPRISE_NOISE = 0.5, 0.01, 1.5  # variances of log powers
@@ -32,10 +33,6 @@ class CosineBasis:
     def __init__(self, shape: tuple[int, int, int], like: Tensor) -> None:
         self.shape = _, height, width = shape
         self._down, self._across = (_weighted_cosines(side).to(like) for side in (height, width))
-        self._block = torch.kron(cosines(_BLOCK).contiguous(), cosines(_BLOCK).contiguous()).to(
-            like
-        )
-        self._envelope = (_envelope(height)[:, None] * _envelope(width)).to(like)
         down, across = (torch.arange(side).to(like) / side for side in (height, width))
         radial = torch.hypot(down[:, None], across).flatten()
         self.photo = torch.stack([_bell(radial, *_BRIGHTNESS), _bell(radial, *_COLOUR)]).log()
@@ -66,12 +63,20 @@ class CosineBasis:
         """Whether `rough_variances` is much quicker than `transform`."""
         return min(self.shape[1:]) >= _LARGE
 
+    @cached_property
+    def _blocks(self) -> tuple[Tensor, Tensor]:
+        """The weight of each cell, and the cosine transform of a block."""
+        height, width = map(_envelope, self.shape[1:])
+        side = cosines(_BLOCK).contiguous()
+        return torch.outer(height, width).to(self._down), torch.kron(side, side).to(self._down)
+
     def rough_variances(self, steps: Tensor, powers: Tensor) -> Tensor:
         """Nearly the `variances` of `steps` under `powers`, which vary slowly with frequency."""
         channels, height, width = self.shape
-        planes = steps.view(-1, height, width) * self._envelope
+        envelope, transform = self._blocks
+        planes = steps.view(-1, height, width) * envelope
         blocks = planes.unfold(1, _BLOCK, _BLOCK).unfold(2, _BLOCK, _BLOCK).flatten(-2)
-        coefficients = blocks @ self._block.T
+        coefficients = blocks @ transform.T
         down, across = (
             torch.arange(_BLOCK, device=steps.device) * side // _BLOCK for side in (height, width)
         )
