@@ -27,7 +27,7 @@ _FIRST = 125  # queries in the first stage, at an effort of 1
 # After each later stage, an image goes on if what is left is under so many times that stage's gain.
 _SCORE_REACH = (5, 4, 4, 3, 3, 2, 1)
 _LABEL_REACH = (math.inf, math.inf, 6, 5, 4, 3, 2, 1)
-_FEWEST = 8  # queries in a generation, for images that have outlasted gradients
+_FEWEST = 4  # queries in a generation, for images that have outlasted gradients
 _FOR_ALL = 3  # the stages after which the search for any class first drops an image
 _RIVALS, _RIVAL_REACH = 3, 8  # a rival is tried if its lead is under so many times the first gain
 _MOST_PIXELS = 40  # for finite differences, in first stages

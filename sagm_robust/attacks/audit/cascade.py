@@ -25,8 +25,10 @@ from sagm_robust.core.oracle import Loss, LpOracle
 from sagm_robust.core.result import Symptom
 
 _STEPS, _QUERIES, _ROUNDS = 20, 100, 6
-_EVOLUTION = Settings(population=1)  # screening would cost a small model's time again
-_GENERATION = 9  # its first queries, since no early success is likely
+# SAGM's population and first generation. On smooth logits it only checks the gradients, and
+# screening would cost a small model's time again. On rough ones it does the work.
+_ON_SMOOTH, _ON_ROUGH = (1, 9), (4, 4)
+_UNEVEN = 0.2  # logits count as rough, too, once queries have gained this share of the margin
 _RIVALS, _RIVALS_FOR_ALL = 9, 3
 _TRIAL_STEPS, _PROMISING = 4, 0.3  # toward a rival; the share of its lead that they may leave
 _NEAR = 0.5  # the share of its clean margin that an image may have left, to count as near
@@ -105,7 +107,9 @@ class Cascade:
                 break
             before, flat = oracle.margins.clone(), ~self._near(oracle.rows, _PLATEAU)
             far = left[~self._near(left, _NEAR / 2)]
-            self._evolve(left, f"round {turn}")
+            uneven = (rough | (by_queries > _UNEVEN * oracle.margins))[left]
+            self._evolve(left[~uneven], f"round {turn}", *_ON_SMOOTH)
+            self._evolve(left[uneven], f"round {turn}", *_ON_ROUGH)
             oracle.note(far[oracle.success[far]], Symptom.BLACK_BOX_WON)
             by_queries += before - oracle.margins
             if oracle.threat.norm == "linf" and turn == 1:
@@ -185,10 +189,11 @@ class Cascade:
             return soft_margin(self.oracle)
         return lambda logits, own: goal[own].margin_to(logits, rival[own])
 
-    def _evolve(self, rows: Tensor, name: str) -> None:
-        rng = self.oracle.draws.fork(name)
-        search = Search(self.oracle, rows, rng, _EVOLUTION, warm=True, fewest=_GENERATION)
-        search.advance(self._scaled(_QUERIES))
+    def _evolve(self, rows: Tensor, name: str, population: int, fewest: int) -> None:
+        if len(rows):
+            rng, settings = self.oracle.draws.fork(name), Settings(population=population)
+            search = Search(self.oracle, rows, rng, settings, warm=True, fewest=fewest)
+            search.advance(self._scaled(_QUERIES))
 
     def _start(self, rows: Tensor, name: str, corner: bool = False) -> Tensor:
         oracle = self.oracle

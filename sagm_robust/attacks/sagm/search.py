@@ -80,7 +80,8 @@ class Search:
         logits = (oracle.best_logits if warm else oracle.clean_logits)[rows]
         # From the clean image, the first trial is kept whatever it does.
         losses = goal.search_loss(logits) + (0 if warm else torch.inf)
-        spectrum, prior = Spectrum.start(grid.shape, clean, settings.adapt_prior), settings.prior
+        spectrum = Spectrum.start(grid.shape, clean, settings.adapt_prior, goal.targets is not None)
+        prior = settings.prior
         self.state = SearchState(
             rows.clone(), images, clean, logits, losses, grid.pooled(images - clean),
             waited=torch.zeros_like(rows), ties=torch.zeros_like(rows),

@@ -17,7 +17,8 @@ from sagm_robust.attacks.simba import cosines
 from sagm_robust.attacks.state import BatchState
 
 # The centre and width of each bell of power, where 1 is the finest stripe that the cells can hold.
-_BRIGHTNESS, _COLOUR, _STROKES = (0.65, 0.5), (0.1, 0.2), (0.0, 0.2)
+_BRIGHTNESS, _COLOUR, _STROKES = (0.65, 0.5), (0.1, 0.2), (0.2, 0.25)
+_WHOLE_STROKES = 0.0, 0.2  # to reach a chosen class takes broader changes than to reach any
 _BLOCK, _LARGE = 8, 64  # from this side up, candidates are screened by the spectra of blocks
 _KNOTS = 5  # bands along each axis
 _BAND_VARIANCE, _SCALE_DRIFT, _SURPRISE_NOISE = 0.5, 0.01, 1.5  # variances of log powers
@@ -26,17 +27,19 @@ _BAND_VARIANCE, _SCALE_DRIFT, _SURPRISE_NOISE = 0.5, 0.01, 1.5  # variances of l
 class CosineBasis:
     """The frequencies of a grid of that `shape`, on the device and in the type of `like`.
 
+    If the search is `targeted`, line art gets lower frequencies.
+
     Coefficients have shape (images, trials, channels, frequencies). Powers have shape
     (images, 2, frequencies): brightness first, then colour.
     """
 
-    def __init__(self, shape: tuple[int, int, int], like: Tensor) -> None:
+    def __init__(self, shape: tuple[int, int, int], like: Tensor, targeted: bool = False) -> None:
         self.shape = _, height, width = shape
         self._down, self._across = (_weighted_cosines(side).to(like) for side in (height, width))
         down, across = (torch.arange(side).to(like) / side for side in (height, width))
         radial = torch.hypot(down[:, None], across).flatten()
         self.photo = torch.stack([_bell(radial, *_BRIGHTNESS), _bell(radial, *_COLOUR)]).log()
-        self.line_art = _bell(radial, *_STROKES).log() - self.photo
+        self.line_art = _bell(radial, *_WHOLE_STROKES if targeted else _STROKES).log() - self.photo
         knots = torch.linspace(0, 1, _KNOTS).to(like)
         hats = ((1 - (x - knots[:, None]).abs() * (_KNOTS - 1)).relu() for x in (down, across))
         self.bands = torch.kron(*hats)
@@ -116,9 +119,14 @@ class Spectrum(BatchState):
     line_art: Tensor
 
     @classmethod
-    def start(cls, shape: tuple[int, int, int], clean: Tensor, adaptive: bool) -> Self:
-        """The prior for `clean` on a grid of that `shape`. Bands change only if `adaptive`."""
-        basis = CosineBasis(shape, clean)
+    def start(
+        cls, shape: tuple[int, int, int], clean: Tensor, adaptive: bool, targeted: bool = False
+    ) -> Self:
+        """The prior for `clean` on a grid of that `shape`. Bands change only if `adaptive`.
+
+        `targeted` says whether the search aims at one class.
+        """
+        basis = CosineBasis(shape, clean, targeted)
         bands = adaptive * _BAND_VARIANCE * basis.correlation
         covariance = torch.block_diag(bands, clean.new_ones(1, 1)).repeat(len(clean), 1, 1)
         extreme = ((clean - 0.5).abs() > 0.49).flatten(1).to(clean).mean(1)
