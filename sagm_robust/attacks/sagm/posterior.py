@@ -15,7 +15,7 @@ from sagm_robust.attacks.state import BatchState
 from sagm_robust.core.best import possibly
 from sagm_robust.core.goal import Goal
 
-_CLASSES = 10
+_CLASSES, _TARGETED_CLASSES = 6, 10  # a target has to overtake them all
 _NONLINEAR = 0.15  # the variance that no gradient explains, as a share of the prior's
 _FADING = 0.4  # the log of the decay of the mean, after a move across the whole ball
 _TRUST = 0.4  # in the blank image's answer, on line art. On photos it bought nothing.
@@ -60,7 +60,8 @@ class GradientPosterior(BatchState):
     @classmethod
     def start(cls, spectrum: Spectrum, goal: Goal, logits: Tensor) -> Self:
         """A zero mean with covariance `spectrum`, for the classes in `logits` nearest to `goal`."""
-        classes, cells = goal.contenders(logits, _CLASSES), math.prod(spectrum.basis.shape)
+        classes = goal.contenders(logits, _CLASSES if goal.targets is None else _TARGETED_CLASSES)
+        cells = math.prod(spectrum.basis.shape)
         return cls(spectrum, classes, logits.new_zeros(len(classes), classes.shape[1] - 1, cells))
 
     def assume_blank(self, clean: Tensor, logits: Tensor) -> None:
@@ -129,7 +130,7 @@ class GradientPosterior(BatchState):
 
     def track_leader(self, goal: Goal, logits: Tensor) -> None:
         """Now and then, track `goal`'s strongest rival in `logits` in place of the weakest."""
-        if logits.shape[1] > _CLASSES and self.updates % 4 == 1:
+        if logits.shape[1] > self.classes.shape[1] and self.updates % 4 == 1:
             front = goal.contenders(logits, 2)[:, 1:]
             if possibly(new := (self.classes != front).all(1, keepdim=True)):
                 last = self.leads(logits).argmin(1, keepdim=True)
