@@ -28,7 +28,6 @@ _STEPS, _QUERIES, _ROUNDS = 20, 100, 6
 # SAGM's population and first generation. On smooth logits it only checks the gradients, and
 # screening would cost a small model's time again. On rough ones it does the work.
 _ON_SMOOTH, _ON_ROUGH = (1, 9), (4, 4)
-_UNEVEN = 0.2  # logits count as rough, too, once queries have gained this share of the margin
 _RIVALS, _RIVALS_FOR_ALL = 9, 3
 _TRIAL_STEPS, _PROMISING = 4, 0.3  # toward a rival; the share of its lead that they may leave
 _NEAR = 0.5  # the share of its clean margin that an image may have left, to count as near
@@ -107,9 +106,8 @@ class Cascade:
                 break
             before, flat = oracle.margins.clone(), ~self._near(oracle.rows, _PLATEAU)
             far = left[~self._near(left, _NEAR / 2)]
-            uneven = (rough | (by_queries > _UNEVEN * oracle.margins))[left]
-            self._evolve(left[~uneven], f"round {turn}", *_ON_SMOOTH)
-            self._evolve(left[uneven], f"round {turn}", *_ON_ROUGH)
+            self._evolve(left[~rough[left]], f"round {turn}", *_ON_SMOOTH)
+            self._evolve(left[rough[left]], f"round {turn}", *_ON_ROUGH)
             oracle.note(far[oracle.success[far]], Symptom.BLACK_BOX_WON)
             by_queries += before - oracle.margins
             if oracle.threat.norm == "linf" and turn == 1:
