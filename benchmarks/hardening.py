@@ -5,6 +5,7 @@
 
 Each peer gets the same CPU time, and all that `train` has but for its attack and loss: the network,
 optimiser, rate, schedule, batch size, augmentation, radius ramp, memory layout and precision.
+On CIFAR-10, only ours starts with its residual branches scaled down.
 Neither side validates, and only ours is timed with the reading of its data.
 """
 
@@ -28,7 +29,6 @@ from sagm_robust import Audit, Threat, load_model
 from sagm_robust.data.imageset import ImageSet
 from sagm_robust.data.named import load_named
 from sagm_robust.training.arithmetic import MIXED, channels_last
-from sagm_robust.training.damping import damp_branches
 from sagm_robust.training.defaults import completed
 from sagm_robust.training.fit import fit
 from sagm_robust.training.module import augmentation, optimiser_for
@@ -80,14 +80,12 @@ def atta(model: nn.Module, images: Tensor, labels: Tensor, eps: float, last: Ten
 PEERS: dict[str, Peer] = {"pgd-10": pgd, "fgsm-rs": fgsm_rs, "n-fgsm": n_fgsm, "atta": atta}
 
 
-def train_peer(peer: Peer, recipe: Recipe, seconds: float, damped: bool) -> tuple[nn.Module, float]:
+def train_peer(peer: Peer, recipe: Recipe, seconds: float) -> tuple[nn.Module, float]:
     """The model after so many CPU `seconds`, which the schedules follow, and its epochs."""
     torch.manual_seed(recipe.seed)
     start = starting_point(recipe, DATA, download=False)
     model, data, recipe = start.model, start.train, completed(recipe, start, torch.device("cpu"))
     fix_thresholds(start, recipe)
-    if damped:
-        damp_branches(model, data.images(slice(2)))
     if recipe.channels_last:
         model.register_forward_pre_hook(lambda _, given: channels_last(*given))
     optimizer, schedule = optimiser_for(model, recipe, 1000)
@@ -138,7 +136,6 @@ def main() -> None:
     parser.add_argument("--epochs", action="append", type=float, help="the lengths of our runs")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--images", type=int, default=1000, help="how many are audited")
-    parser.add_argument("--damped", action="store_true", help="peers start as ours does")
     options = parser.parse_args()
     dataset, recipe = options.dataset, replace(RECIPES[options.dataset], seed=options.seed)
     test = load_named(dataset, "test", DATA).sample(options.images, seed=0)
@@ -148,8 +145,7 @@ def main() -> None:
         ):
             begun = time.process_time()
             if name in PEERS:
-                model, epochs = train_peer(PEERS[name], recipe, length, options.damped)
-                name, seconds = name + ", damped" * options.damped, length
+                (model, epochs), seconds = train_peer(PEERS[name], recipe, length), length
             else:
                 (model, epochs), seconds = train_ours(recipe, length), time.process_time() - begun
             clean, robust = audited(model, test)
