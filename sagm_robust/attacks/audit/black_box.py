@@ -16,7 +16,7 @@ from sagm_robust.attacks.audit.consistency import find_false_slopes
 from sagm_robust.attacks.audit.differences import descend_by_differences, linear_gain
 from sagm_robust.attacks.audit.signs import Rays, descend_by_signs
 from sagm_robust.attacks.sagm.labels import LabelSearch
-from sagm_robust.attacks.sagm.search import Search
+from sagm_robust.attacks.sagm.search import LATE_QUERIES, Search
 from sagm_robust.attacks.sagm.settings import Settings
 from sagm_robust.core.access import Access
 from sagm_robust.core.goal import Goal
@@ -27,7 +27,6 @@ _FIRST = 125  # queries in the first stage, at an effort of 1
 # After each later stage, an image goes on if what is left is under so many times that stage's gain.
 _SCORE_REACH = (5, 4, 4, 3, 3, 2, 1)
 _LABEL_REACH = (math.inf, math.inf, 6, 5, 4, 3, 2, 1)
-_FEWEST = 4  # queries in a generation, for images that have outlasted gradients
 _FOR_ALL = 3  # the stages after which the search for any class first drops an image
 _RIVALS, _RIVAL_REACH = 3, 8  # a rival is tried if its lead is under so many times the first gain
 _MOST_PIXELS = 40  # for finite differences, in first stages
@@ -83,7 +82,8 @@ class BlackBox:
         oracle = self.oracle
         if not len(rows := oracle.active(among=rows)):
             return
-        search = Search(oracle, rows, oracle.draws.fork("persist"), self.settings, fewest=_FEWEST)
+        rng = oracle.draws.fork("persist")
+        search = Search(oracle, rows, rng, self.settings, fewest=LATE_QUERIES)
         search.advance(self.first * 2 ** (_FOR_ALL - 1))
         for reach in _SCORE_REACH[_FOR_ALL:]:
             search.state.compact(self._double(search, reach))

@@ -17,7 +17,7 @@ from sagm_robust.attacks.audit.routes import Probe, soft_margin
 from sagm_robust.attacks.audit.smoothing import SOFTNESS, softly
 from sagm_robust.attacks.descent import PGD
 from sagm_robust.attacks.momentum import MomentumPGD
-from sagm_robust.attacks.sagm.search import Search
+from sagm_robust.attacks.sagm.search import LATE_QUERIES, Search
 from sagm_robust.attacks.sagm.settings import Settings
 from sagm_robust.attacks.state import Iterate
 from sagm_robust.core.norms import TINY
@@ -25,9 +25,9 @@ from sagm_robust.core.oracle import Loss, LpOracle
 from sagm_robust.core.result import Symptom
 
 _STEPS, _QUERIES, _ROUNDS = 20, 100, 6
-# SAGM's population and first generation. On smooth logits it only checks the gradients, and
-# screening would cost a small model's time again. On rough ones it does the work.
-_ON_SMOOTH, _ON_ROUGH = (1, 9), (4, 4)
+# On smooth logits SAGM only checks the gradients, and screening would cost a small model's time
+# again. On rough ones it does the work.
+_ON_SMOOTH, _ON_ROUGH = Settings(population=1), Settings()
 _RIVALS, _RIVALS_FOR_ALL = 9, 3
 _TRIAL_STEPS, _PROMISING = 4, 0.3  # toward a rival; the share of its lead that they may leave
 _NEAR = 0.5  # the share of its clean margin that an image may have left, to count as near
@@ -106,8 +106,8 @@ class Cascade:
                 break
             before, flat = oracle.margins.clone(), ~self._near(oracle.rows, _PLATEAU)
             far = left[~self._near(left, _NEAR / 2)]
-            self._evolve(left[~rough[left]], f"round {turn}", *_ON_SMOOTH)
-            self._evolve(left[rough[left]], f"round {turn}", *_ON_ROUGH)
+            self._evolve(left[~rough[left]], f"round {turn}", _ON_SMOOTH)
+            self._evolve(left[rough[left]], f"round {turn}", _ON_ROUGH)
             oracle.note(far[oracle.success[far]], Symptom.BLACK_BOX_WON)
             by_queries += before - oracle.margins
             if oracle.threat.norm == "linf" and turn == 1:
@@ -187,10 +187,10 @@ class Cascade:
             return soft_margin(self.oracle)
         return lambda logits, own: goal[own].margin_to(logits, rival[own])
 
-    def _evolve(self, rows: Tensor, name: str, population: int, fewest: int) -> None:
+    def _evolve(self, rows: Tensor, name: str, settings: Settings) -> None:
         if len(rows):
-            rng, settings = self.oracle.draws.fork(name), Settings(population=population)
-            search = Search(self.oracle, rows, rng, settings, warm=True, fewest=fewest)
+            rng = self.oracle.draws.fork(name)
+            search = Search(self.oracle, rows, rng, settings, warm=True, fewest=LATE_QUERIES)
             search.advance(self._scaled(_QUERIES))
 
     def _start(self, rows: Tensor, name: str, corner: bool = False) -> Tensor:

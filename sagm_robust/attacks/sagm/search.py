@@ -23,6 +23,9 @@ from sagm_robust.core.norms import per_image
 from sagm_robust.core.oracle import Answer, LpOracle
 from sagm_robust.core.rng import SampleRNG
 
+LATE_QUERIES = 9
+"""The first generation for images that have outlasted gradients, where no quick win is likely."""
+
 _GROWTH, _MOST_QUERIES, _MOST_VALUES = 32, 8, 2**16
 _SHRINK, _PATIENCE = 0.9, 25  # minimal mode: the next radius, and the queries that it is given
 
