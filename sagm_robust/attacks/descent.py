@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
 from torch import Tensor
@@ -66,17 +67,9 @@ class PGD(Descent):
         return super().strength
 
     def descend(self, oracle: LpOracle, images: Tensor, rows: Tensor, loss: Loss) -> None:
-        def gradient_at(points: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
-            answer, gradient = oracle.ask_gradient(points, own, loss)
-            # On the 8-bit grid small steps would round away, so the iterate stays off it.
-            here = oracle.region.relaxed(points, own) if oracle.threat.grid else answer.images
-            return here, gradient
-
         size = self.step_size or min(1, 2.5 / self.steps)
         pgd = MomentumPGD(self.steps, size, self.momentum, "l1", self.adaptive, self.anneal)
-        last = pgd.descend(oracle.threat, Iterate(rows, images), gradient_at, oracle)
-        if last.drop_finished(oracle):
-            oracle.ask(last.images, last.rows)
+        pgd.attack(oracle, Iterate(rows, images), partial(oracle.ask_gradient, loss=loss))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sagm_robust.attacks.state import Iterate, MomentumIterate
 from sagm_robust.core.ball import Threat
 from sagm_robust.core.norms import unit
-from sagm_robust.core.oracle import Oracle
+from sagm_robust.core.oracle import Answer, LpOracle, Oracle
 
 Gradient = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From points and their rows: the points projected into the threat, and the loss gradient there."""
@@ -75,3 +75,21 @@ class MomentumPGD:
             direction = quantised(gradient, threat) if self.adaptive else threat.steepest(gradient)
             state.images = here.sub(direction, alpha=size)
         return state
+
+    def attack(
+        self,
+        oracle: LpOracle,
+        start: Iterate,
+        ask: Callable[[Tensor, Tensor], tuple[Answer, Tensor]],
+    ) -> None:
+        """`descend` from `start` by the gradients that `ask` gets of `oracle`, and try the end."""
+
+        def gradient_at(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            answer, gradient = ask(points, rows)
+            # On the 8-bit grid small steps would round away, so the iterate stays off it.
+            here = oracle.region.relaxed(points, rows) if oracle.threat.grid else answer.images
+            return here, gradient
+
+        last = self.descend(oracle.threat, start, gradient_at, oracle)
+        if last.drop_finished(oracle):
+            oracle.ask(last.images, last.rows)

@@ -176,6 +176,7 @@ class Cascade:
     def _approach(
         self, rows: Tensor, name: str, steps: int = 2 * _STEPS, starts: int = 0
     ) -> Tensor:
+        """`approach` from one start at any effort, or from `starts` that grow with it."""
         oracle, rows = self.oracle, self.oracle.active(among=rows)
         noise = oracle.draws.fork(name).normal(rows, self._scaled(starts), *oracle.clean.shape[1:])
         steps = max(15 if oracle.threat.norm == "l2" else 5, self._scaled(steps))

@@ -13,7 +13,7 @@ from sagm_robust.attacks.audit.smoothing import softly
 from sagm_robust.attacks.momentum import MomentumPGD
 from sagm_robust.attacks.state import Iterate
 from sagm_robust.core.norms import DUALS, TINY, norm_of
-from sagm_robust.core.oracle import LpOracle
+from sagm_robust.core.oracle import Answer, LpOracle
 
 _FEW = 10  # classes, whose scores rank them well enough
 _POOL = 4  # the classes that are measured, for each that is wanted
@@ -62,14 +62,10 @@ def descend_to_rivals(
         lowest[keys] = lowest[keys].fmin(leads.detach().to(lowest))
         return leads
 
-    def gradient_at(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def ask(points: Tensor, rows: Tensor) -> tuple[Answer, Tensor]:
         keys = rows * width + torch.arange(len(rows), device=rows.device) % width
         with softly(oracle, softness * (1 - 1.5 * next(steps) / pgd.steps)):
-            answer, gradient = oracle.ask_gradient(points, rows, loss, keys=keys)
-        here = oracle.region.relaxed(points, rows) if oracle.threat.grid else answer.images
-        return here, gradient
+            return oracle.ask_gradient(points, rows, loss, keys=keys)
 
-    last = pgd.descend(oracle.threat, start, gradient_at, oracle)
-    if last.drop_finished(oracle):
-        oracle.ask(last.images, last.rows)
+    pgd.attack(oracle, start, ask)
     return lowest.view(rivals.shape)
