@@ -9,19 +9,23 @@ picks some, so that the slow attacks can run on a GPU.
 
 import argparse
 import json
+import multiprocessing
 import resource
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from benchmarks import outside
-from benchmarks.audit import race
+from benchmarks.audit import audit, autoattack, measure
 from benchmarks.commands import command
 from benchmarks.common import DATA, DEVICE, Subject
 from benchmarks.records import store, stored
 from sagm_robust import Audit, Corruptions, Threat, certify, everyday_accuracy, load_model
+from sagm_robust.core.shortcut import shortcuts
 from sagm_robust.data import load_data
 from sagm_robust.data.imageset import ImageSet
 from sagm_robust.evaluation.threats import parse_threat
@@ -103,15 +107,33 @@ def judge(name: str, data: str, source: Path | str, key: str) -> None:
     print(key, found)
 
 
-def confirm(name: str, data: str, out: Path, count: int) -> None:
-    """AutoAttack beside the audit, which also gives the audit's benchmark a row."""
-    if not isinstance(threat := parse_threat(CASES[name].threat), Threat):
-        return
+def hastened(model: nn.Module, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
+    """AutoAttack on the audit's shortcut, where one gives the model's answers."""
+    plain = model(probe := images[:2])
+    quick = (found.applied_to(model) for found in shortcuts(model, lambda: model(probe)))
+    same = (each for each in quick if torch.allclose(each(probe), plain, atol=1e-4))
+    return autoattack(next(same, model), images, labels, threat)
+
+
+def robust_in_part(name: str, data: str, out: Path, count: int, part: slice) -> list[list[int]]:
+    """Which of these test images the audit leaves robust, and which AutoAttack does."""
     model, test = loaded(name, data, out, count)
-    key = race(Subject(name, fast(model), test), threat)
-    left = {side: sum(stored(side)[key]["robust"]) for side in ("audit", "autoattack")}
-    store("recipes-confirmed", name, images=len(test), **left)
-    print(name, left)
+    case, threat = Subject(name, fast(model), test.subset(part)), parse_threat(CASES[name].threat)
+    return [measure(side, case, threat)["robust"] for side in (audit, hastened)]
+
+
+def confirm(name: str, data: str, out: Path, count: int, jobs: int) -> None:
+    """AutoAttack beside the audit, with the images dealt out to `jobs` processes."""
+    if not isinstance(parse_threat(CASES[name].threat), Threat):
+        return
+    hands = [slice(first, None, jobs) for first in range(jobs)]
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        parts = list(pool.map(partial(robust_in_part, name, data, out, count), hands))
+    pairs = [pair for part in parts for pair in zip(*part, strict=True)]
+    ours, peers = map(sum, zip(*pairs, strict=True))
+    found = {"images": len(pairs), "audit": ours, "autoattack": peers}
+    store("recipes-confirmed", name, **found, missed=pairs.count((1, 0)))
+    print(name, stored("recipes-confirmed")[name])
 
 
 def main() -> None:
@@ -120,6 +142,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the run's folder")
     parser.add_argument("--photos", help="for faces: photos in train/ and test/ class folders")
     parser.add_argument("--images", type=int, default=200, help="how many AutoAttack gets")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share them")
     parser.add_argument("--stage", action="append", choices=["train", "judge", "confirm"])
     options = parser.parse_args()
     name, out, stages = options.case, options.out, options.stage or ["train", "judge", "confirm"]
@@ -134,7 +157,7 @@ def main() -> None:
         if baseline := CASES[name].baseline:
             judge(name, data, baseline, f"{name}, before")
     if "confirm" in stages:
-        confirm(name, data, out, options.images)
+        confirm(name, data, out, options.images, options.jobs)
 
 
 if __name__ == "__main__":
