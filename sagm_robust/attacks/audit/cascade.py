@@ -174,11 +174,12 @@ class Cascade:
         return self.oracle.goal.rivals(self.oracle.best_logits, self._scaled(_RIVALS))
 
     def _approach(
-        self, rows: Tensor, name: str, steps: int = 2 * _STEPS, starts: int = 0
+        self, rows: Tensor, name: str, steps: int = 2 * _STEPS, starts: int | None = None
     ) -> Tensor:
         """`approach` from one start at any effort, or from `starts` that grow with it."""
         oracle, rows = self.oracle, self.oracle.active(among=rows)
-        noise = oracle.draws.fork(name).normal(rows, self._scaled(starts), *oracle.clean.shape[1:])
+        count = self._scaled(starts) if starts else 1
+        noise = oracle.draws.fork(name).normal(rows, count, *oracle.clean.shape[1:])
         steps = max(15 if oracle.threat.norm == "l2" else 5, self._scaled(steps))
         return approach(oracle, rows, noise.to(oracle.clean), steps, self._loss())
 

@@ -92,12 +92,17 @@ class CosineBasis:
     def response(self, coefficients: Tensor, powers: Tensor) -> tuple[Tensor, Tensor]:
         """The covariance of `powers` times each step of `coefficients`; its variance by band."""
         channels, height, width = self.shape
-        powers, grey = powers[:, None], coefficients.mean(2, keepdim=True)
-        tint = coefficients - grey
-        energy = torch.cat([channels * grey.square(), tint.square().sum(2, keepdim=True)], 2)
-        scaled = torch.addcmul(grey * powers[:, :, :1], tint, powers[:, :, 1:])
+        brightness, colour = powers[:, None].split(1, 2)
+        if channels == 1:
+            scaled, energy = coefficients * brightness, coefficients.square().mul_(brightness)
+        else:
+            tint = coefficients - (grey := coefficients.mean(2, keepdim=True))
+            scaled = torch.addcmul(grey * brightness, tint, colour)
+            energy = torch.cat([channels * grey.square(), tint.square().sum(2, keepdim=True)], 2)
+            energy.mul_(powers[:, None])
         smoothed = self._down.T @ (scaled.view(-1, height, width) @ self._across)
-        return smoothed.view(*grey.shape[:2], -1), (energy.mul_(powers) @ self.bands.T).flatten(2)
+        by_band = F.pad(energy @ self.bands.T, (0, 0, 0, int(channels == 1)))
+        return smoothed.view(*scaled.shape[:2], -1), by_band.flatten(2)
 
 
 @dataclass
