@@ -7,31 +7,31 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.nn import functional as F
 
-from sagm_robust.everyday.draws import Draws
+from sagm_robust.everyday.rng import RowRNG
 
 _ZOOMS = 11  # as many as the common-corruptions benchmark averages at most severities at 224 pixels
 
 
-def defocus_blur(images: Tensor, draws: Draws, reach: float) -> Tensor:
-    """`images` averaged over a disc that passes each pixel's edge by `reach`. `draws` is unused."""
+def defocus_blur(images: Tensor, rng: RowRNG, reach: float) -> Tensor:
+    """`images` averaged over a disc that passes each pixel's edge by `reach`. `rng` is unused."""
     steps = torch.arange(-math.ceil(reach), math.ceil(reach) + 1).to(images)
     disc = (1 + reach - steps[:, None].hypot(steps)).clamp(0, 1)
     return _filtered(images, disc[None])
 
 
-def motion_blur(images: Tensor, draws: Draws, sigma: float) -> Tensor:
-    """`images` with a half-Gaussian trail of `sigma` pixels, at an angle from `draws`."""
+def motion_blur(images: Tensor, rng: RowRNG, sigma: float) -> Tensor:
+    """`images` with a half-Gaussian trail of `sigma` pixels, at an angle from `rng`."""
     reach = math.ceil(3 * sigma)
     steps, side = torch.arange(reach + 1).to(images), 2 * reach + 1
-    angles = (draws.uniform(1) - 0.5) * math.pi / 2
+    angles = (rng.uniform(1) - 0.5) * math.pi / 2
     down, right = ((steps * way).round().long() + reach for way in (angles.sin(), angles.cos()))
     weights = (-0.5 * (steps / sigma).square()).exp().expand(len(images), -1)
     trails = images.new_zeros(len(images), side * side).scatter_add(1, down * side + right, weights)
     return _filtered(images, trails.view(-1, side, side))
 
 
-def zoom_blur(images: Tensor, draws: Draws, zoom: float) -> Tensor:
-    """`images` averaged over enlargements from none to the share `zoom`. `draws` is unused."""
+def zoom_blur(images: Tensor, rng: RowRNG, zoom: float) -> Tensor:
+    """`images` averaged over enlargements from none to the share `zoom`. `rng` is unused."""
     planes = images.flatten(0, 1)[None]  # as one image, so that all share a grid
     grid = F.affine_grid(torch.eye(2, 3)[None].to(images), list(planes.shape), align_corners=False)
     total = planes.clone()

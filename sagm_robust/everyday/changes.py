@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from sagm_robust.everyday import blur, detail, light, noise
-from sagm_robust.everyday.draws import Draws
+from sagm_robust.everyday.rng import RowRNG
 
 SEVERITIES = (1, 2, 3, 4, 5)
 _SMALL, _LARGE = 32, 224
 
 Effect = Callable[..., Tensor]
-"""From images of shape (N, C, H, W), their `Draws` and the parameters, to unclipped images."""
+"""From images of shape (N, C, H, W), their `RowRNG` and the parameters, to unclipped images."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,10 @@ class Change:
     scales: Sequence[Scale]
     needs_colour: bool = False
 
-    def __call__(self, images: Tensor, draws: Draws, severity: int) -> Tensor:
-        """`images` changed at that `severity`, with random numbers from `draws`."""
+    def __call__(self, images: Tensor, rng: RowRNG, severity: int) -> Tensor:
+        """`images` changed at that `severity`, with random numbers from `rng`."""
         values = (scale.at(severity, min(images.shape[2:])) for scale in self.scales)
-        return self.effect(images, draws, *values).clamp(0, 1)
+        return self.effect(images, rng, *values).clamp(0, 1)
 
 
 KINDS = {

@@ -8,14 +8,14 @@ from PIL import Image
 from torch import Tensor
 
 from sagm_robust.core.threat import LEVELS
-from sagm_robust.everyday.draws import Draws
+from sagm_robust.everyday.rng import RowRNG
 
 _COVER, _DIRT = 0.5, 0.2  # grey levels
 _DIRT_CELLS = 12
 
 
-def jpeg(images: Tensor, draws: Draws, quality: float) -> Tensor:
-    """`images` saved as JPEG at that `quality`, and read again. `draws` is unused.
+def jpeg(images: Tensor, rng: RowRNG, quality: float) -> Tensor:
+    """`images` saved as JPEG at that `quality`, and read again. `rng` is unused.
 
     Pillow does it, as torchvision's codecs are deprecated. Unless there are three channels, each
     is a grey picture.
@@ -27,8 +27,8 @@ def jpeg(images: Tensor, draws: Draws, quality: float) -> Tensor:
     return (read.permute(0, 3, 1, 2) if colour else read.view(images.shape)).to(images) / LEVELS
 
 
-def pixelate(images: Tensor, draws: Draws, scale: float) -> Tensor:
-    """`images` averaged down to `scale` of each side, and enlarged as blocks. `draws` is unused."""
+def pixelate(images: Tensor, rng: RowRNG, scale: float) -> Tensor:
+    """`images` averaged down to `scale` of each side, and enlarged as blocks. `rng` is unused."""
     for axis in 2, 3:
         length = images.shape[axis]
         count = max(1, int(length * scale + 1e-6))
@@ -39,20 +39,20 @@ def pixelate(images: Tensor, draws: Draws, scale: float) -> Tensor:
     return images
 
 
-def cover(images: Tensor, draws: Draws, share: float) -> Tensor:
-    """`images` behind a grey square whose side is that `share` of theirs, placed by `draws`."""
+def cover(images: Tensor, rng: RowRNG, share: float) -> Tensor:
+    """`images` behind a grey square whose side is that `share` of theirs, placed by `rng`."""
     side = max(1, round(share * min(images.shape[2:])))
     inside = []
     for length in images.shape[2:]:
-        start = (draws.uniform(1) * (length - side + 1)).floor()
+        start = (rng.uniform(1) * (length - side + 1)).floor()
         offsets = torch.arange(length, device=images.device) - start
         inside.append((offsets >= 0) & (offsets < side))
     return images.masked_fill(inside[0][:, None, :, None] & inside[1][:, None, None], _COVER)
 
 
-def dirt(images: Tensor, draws: Draws, share: float) -> Tensor:
-    """`images` with dark blots from `draws` over that `share` of their area."""
-    field = draws.smooth(_DIRT_CELLS, (images.shape[2], images.shape[3]))
+def dirt(images: Tensor, rng: RowRNG, share: float) -> Tensor:
+    """`images` with dark blots from `rng` over that `share` of their area."""
+    field = rng.smooth(_DIRT_CELLS, (images.shape[2], images.shape[3]))
     level = field.flatten(1).kthvalue(max(1, round(share * field[0].numel()))).values
     return images.masked_fill(field <= level.view(-1, 1, 1, 1), _DIRT)
 

@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 
-from sagm_robust.everyday.draws import Draws
+from sagm_robust.everyday.rng import RowRNG
 
 
-def gaussian_noise(images: Tensor, draws: Draws, std: float) -> Tensor:
-    """`images` plus normal noise from `draws`, with the standard deviation `std`."""
-    return images.add(draws.normal(*images.shape[1:]), alpha=std)
+def gaussian_noise(images: Tensor, rng: RowRNG, std: float) -> Tensor:
+    """`images` plus normal noise from `rng`, with the standard deviation `std`."""
+    return images.add(rng.normal(*images.shape[1:]), alpha=std)
 
 
-def shot_noise(images: Tensor, draws: Draws, photons: float) -> Tensor:
-    """`images` as Poisson counts from `draws`, where white stands for so many `photons`."""
-    return draws.poisson(images * photons) / photons
+def shot_noise(images: Tensor, rng: RowRNG, photons: float) -> Tensor:
+    """`images` as Poisson counts from `rng`, where white stands for so many `photons`."""
+    return rng.poisson(images * photons) / photons
 
 
-def impulse_noise(images: Tensor, draws: Draws, share: float) -> Tensor:
-    """`images` with that `share` of their values, picked by `draws`, set to 0 or 1."""
-    uniform = draws.uniform(*images.shape[1:])
+def impulse_noise(images: Tensor, rng: RowRNG, share: float) -> Tensor:
+    """`images` with that `share` of their values, picked by `rng`, set to 0 or 1."""
+    uniform = rng.uniform(*images.shape[1:])
     return torch.where(uniform < share, (uniform < share / 2).to(images), images)

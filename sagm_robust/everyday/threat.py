@@ -13,7 +13,7 @@ from sagm_robust.core.errors import InputError, require_choice
 from sagm_robust.core.rng import SampleRNG
 from sagm_robust.core.threat import Region, ThreatModel
 from sagm_robust.everyday.changes import CHANGES, KINDS, SEVERITIES
-from sagm_robust.everyday.draws import Draws
+from sagm_robust.everyday.rng import RowRNG
 
 _NAMES = list(CHANGES)
 
@@ -162,8 +162,8 @@ class Corrupted(Region):
         for (index, severity), group in groups.items():
             places = rows.new_tensor(group)
             # The severities of one change share their draws: the same fog grows thicker.
-            draws = Draws(self._rng.fork(name := _NAMES[index]), rows[places], images.dtype)
-            images[places] = CHANGES[name](images[places], draws, severity)
+            rng = RowRNG(self._rng.fork(name := _NAMES[index]), rows[places], images.dtype)
+            images[places] = CHANGES[name](images[places], rng, severity)
         return images if self.mask is None else images.where(self.mask[rows], self.clean[rows])
 
     def distance(self, parameters: Tensor, rows: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from sagm_robust.core.rng import SampleRNG
 
 
 @dataclass(frozen=True)
-class Draws:
-    """Draws of `rng` for some `rows` of its batch, of that `dtype`. Each has a row for each."""
+class RowRNG:
+    """`rng` held to some `rows` of its batch. Each draw has one row for each, of that `dtype`."""
 
     rng: SampleRNG
     rows: Tensor
