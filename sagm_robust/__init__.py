@@ -57,7 +57,13 @@ _HOMES = {
 }
 
 
+def __dir__() -> list[str]:
+    return [*globals(), *__getattr__("__all__")]
+
+
 def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return [*_HOMES, *(kind.__name__ for kind in __getattr__("ATTACKS").values())]
     if home := _HOMES.get(name, "attacks" if name[0].isupper() else None):
         return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

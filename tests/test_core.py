@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+import sagm_robust
 from sagm_robust import PGD
 from sagm_robust.core.ball import Ball, Threat
 from sagm_robust.core.errors import InputError
@@ -222,3 +223,10 @@ def test_bad_input_names_its_cure(change, cure):
 def test_rounding_noise_at_the_edges_of_the_range_is_accepted():
     images = torch.tensor([[1 + 1e-6, -1e-6]])
     assert PGD()(lambda x: x, images, ROWS[:1], Threat("linf", 0)).images.tolist() == [[1, 0]]
+
+
+def test_the_lazy_names_are_there_for_a_star_import_and_for_completion():
+    names = {}
+    exec("from sagm_robust import *", names)
+    assert names["Threat"] is Threat
+    assert {"SAGM", "evaluate", "AdversarialCallback"} <= set(names) & set(dir(sagm_robust))
