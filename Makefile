@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/sagm-robust compare $$out/before $$out/after --out $$out
 
 test: dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: dev
 	$(BIN)/ruff check .

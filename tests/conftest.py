@@ -1,5 +1,6 @@
 """Tests see no data folder of the developer's, write nothing into the checkout, and share cores."""
 
+import gc
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -7,6 +8,12 @@ os.environ.pop("SAGM_ROBUST_DATA", None)
 
 import pytest
 import torch
+
+gc.set_threshold(200_000)  # as the command does
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects need no more scanning
 
 
 @pytest.fixture(autouse=True)
