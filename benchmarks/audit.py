@@ -53,15 +53,14 @@ def measure(attack: Contestant, case: Subject, threat: Threat) -> dict[str, Any]
     }
 
 
-def race(case: Subject, threat: Threat, peer_again: bool = False, ours: bool = True) -> str:
-    """Store the results of both sides, and give their key."""
+def race(case: Subject, threat: Threat, peer_again: bool = False, ours: bool = True) -> None:
+    """Store the results of both sides."""
     weights = weights_digest(case.model)
     key = f"{case.name}, {threat.norm} {threat.eps:.3g}, {len(case.data)}"
     if peer_again or stored("autoattack").get(key, {}).get("weights") != weights:
         store("autoattack", key, **measure(autoattack, case, threat), weights=weights)
     if ours:
         store("audit", key, **measure(audit, case, threat), own=not case.model.architecture)
-    return key
 
 
 def main() -> None:
